@@ -2,6 +2,8 @@
 //! they do. With three members on the same two cores, `get` reaches 73,000 a second this way, and 48,000 through tonic's
 //! channel (medians of three runs).
 
+use std::time::Duration;
+
 use bytes::{Buf, Bytes, BytesMut};
 use h2::client::{ResponseFuture, SendRequest};
 use h2::{RecvStream, SendStream};
@@ -20,6 +22,9 @@ use tonic::{Code, Status};
 use crate::grpc::client::connection::Dialer;
 
 const WINDOW_BYTES: u32 = 16 << 20;
+/// A call on a closed connection fails only after this long, or its client would fail a million times a second.
+const CLOSED_PAUSE: Duration = Duration::from_millis(100);
+const CLOSED: &str = "the server has closed the connection";
 
 /// An HTTP/2 connection for benchmark calls. Clones share it.
 #[derive(Clone)]
@@ -90,7 +95,10 @@ impl BenchConnection {
         headers.insert(CONTENT_TYPE, const { HeaderValue::from_static("application/grpc") });
         headers.insert(TE, const { HeaderValue::from_static("trailers") });
         self.token.iter().for_each(|token| _ = headers.insert("token", token.clone()));
-        std::future::poll_fn(|context| self.streams.poll_ready(context)).await.map_err(broken)?;
+        if std::future::poll_fn(|context| self.streams.poll_ready(context)).await.is_err() {
+            tokio::time::sleep(CLOSED_PAUSE).await;
+            return Err(broken(CLOSED));
+        }
         self.streams.send_request(request, false).map_err(broken)
     }
 }
@@ -109,7 +117,10 @@ fn verdict(headers: &HeaderMap) -> Result<(), Status> {
 
 impl Responses {
     pub async fn of(response: ResponseFuture) -> Result<Self, Status> {
-        let (head, body) = response.await.map_err(broken)?.into_parts();
+        let (head, body) = response
+            .await
+            .map_err(|error| broken(if error.is_go_away() { CLOSED.to_owned() } else { error.to_string() }))?
+            .into_parts();
         verdict(&head.headers).map(|()| Self { body, chunk: Bytes::new() })
     }
 

@@ -30,8 +30,9 @@ pub struct Load {
 }
 
 impl Load {
-    /// Runs the load, and returns the requests answered per second. It uses a path of its own.
-    pub async fn run(self, client: &Client) -> Result<f64, Error> {
+    /// Runs the load, and returns the requests answered per second. It also returns the new znode
+    /// under which it has worked.
+    pub async fn run(self, client: &Client) -> Result<(f64, String), Error> {
         let mut connections = Vec::new();
         for server in client.ensemble.servers.iter().cycle().take(self.connections) {
             let mut pinned = client.clone();
@@ -45,7 +46,10 @@ impl Load {
             let acl = vec![Acl::for_anyone(acl::ALL)];
             Kind::Create(Create { path: path.clone(), data: data.clone(), acl, flags: flags::PERSISTENT, ttl_ms: None })
         };
-        self.on_each(&mut connections[0], [&home].into_iter().chain(&paths).map(create)).await?;
+        let created = self.on_each(&mut connections[0], [create(&home)].into_iter()).await;
+        created
+            .map_err(|error| Error::Invalid(format!("cannot create a child of {:?}: {error}", client.ensemble.path)))?;
+        self.on_each(&mut connections[0], paths.iter().map(create)).await?;
 
         let counted_from = Instant::now() + self.warm_up;
         let counts = try_join_all(connections.iter_mut().map(async |connection| {
@@ -66,7 +70,7 @@ impl Load {
         if !self.keeps_znodes {
             self.on_each(&mut connections[0], paths.iter().chain([&home]).map(delete)).await?;
         }
-        Ok(f64::from(answered) / self.duration.as_secs_f64())
+        Ok((f64::from(answered) / self.duration.as_secs_f64(), home))
     }
 
     async fn on_each(

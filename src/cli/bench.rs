@@ -105,7 +105,7 @@ impl Bench {
         let measured = unless(process::stop_signal()?, self.measure(&load, present)).await;
         let tidied = if self.keep { Ok(()) } else { load.delete_keys().await };
         self.print(&measured.ok_or("interrupted")?.map_err(|status| describe(&status))?)?;
-        Ok(tidied.map_err(|status| format!("cannot delete the keys: {}", describe(&status)))?)
+        Ok(tidied.map_err(|status| format!("cannot delete the keys under {:?}: {}", self.prefix, describe(&status)))?)
     }
 
     async fn measure(&self, load: &Arc<Load>, keys_present: u64) -> Result<BenchResults, tonic::Status> {

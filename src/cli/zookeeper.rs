@@ -86,7 +86,7 @@ pub struct Bench {
     /// How long it runs before it counts
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = duration)]
     warm_up: Duration,
-    /// Leave the znodes afterwards
+    /// Leave the znodes afterwards. Each run makes new ones
     #[arg(long)]
     keep: bool,
     /// How long it counts
@@ -158,7 +158,10 @@ impl Bench {
             duration: self.duration.max(Duration::from_millis(1)),
             keeps_znodes: self.keep,
         };
-        let rate = load.run(&self.source.client()?).await?;
+        let (rate, home) = load.run(&self.source.client()?).await?;
+        if self.keep {
+            eprintln!("note: the znodes are left under {home}");
+        }
         Ok(self.output.print(|| serde_json::json!({ "per_second": rate }), [format!("{rate:.0} requests a second")])?)
     }
 }

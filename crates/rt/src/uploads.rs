@@ -13,12 +13,14 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Runtime;
 use crate::connection::Connection;
-use crate::task::within;
+use crate::task::{unless, within};
 
 /// Only a longer request waits for a turn.
 pub const UNQUEUED_BYTES_MAX: usize = 16 << 10;
-/// A request that takes longer to arrive goes on without its turn, so that slow clients cannot hold up the others.
+/// A request that takes longer to arrive, or of which nothing comes for this long, goes on without its turn. So slow
+/// and stopped clients hold up the others only briefly.
 const ARRIVAL_TIME_MAX: Duration = Duration::from_secs(1);
+const SILENCE_MAX: Duration = Duration::from_millis(200);
 /// The parts of the budget for arriving requests that are for those in their turn, and for those that wait.
 const TURN_PARTS: usize = 16;
 const WAITING_PARTS: usize = 4;
@@ -27,11 +29,16 @@ const WAITING_PARTS: usize = 4;
 pub trait Upload: Send {
     type Error;
 
-    /// Reads all the rest. It can be cancelled, and called again.
-    fn finish(&mut self) -> impl Future<Output = Result<(), Self::Error>> + Send;
+    /// Reads the next part, if there is one, and returns whether more is to come. Cancelling it loses nothing.
+    fn read_more(&mut self) -> impl Future<Output = Result<bool, Self::Error>> + Send;
     /// Asks the client to send no more for now, and to begin its next requests with at most `start_bytes`.
     fn pause(&mut self, start_bytes: usize);
     fn resume(&mut self);
+}
+
+async fn finish<U: Upload>(upload: &mut U) -> Result<(), U::Error> {
+    while upload.read_more().await? {}
+    Ok(())
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -83,7 +90,7 @@ impl UploadQueue {
                 let (waiting, _counted) = (self.waiting.fetch_add(1, Relaxed) + 1, Waiting(&self.waiting));
                 upload.pause(self.arriving_bytes_max / WAITING_PARTS / waiting.next_power_of_two());
                 // What the client has sent already is read meanwhile, so that it counts against the budget.
-                let turn = match select(pin!(within::<R, _>(patience, queued)), pin!(upload.finish())).await {
+                let turn = match select(pin!(within::<R, _>(patience, queued)), pin!(finish(upload))).await {
                     Either::Left((turn, _)) => turn,
                     Either::Right((Ok(()), queued)) => queued.await,
                     Either::Right((Err(error), _)) => return Err(UploadError::Failed(error)),
@@ -93,11 +100,16 @@ impl UploadQueue {
                 turn
             }
         };
-        if let Some(finished) = within::<R, _>(ARRIVAL_TIME_MAX, upload.finish()).await {
-            return finished.map(|()| Some(turn)).map_err(UploadError::Failed);
+        let deadline = R::now() + ARRIVAL_TIME_MAX;
+        while let Some(has_more) =
+            unless(R::sleep_until(deadline.min(R::now() + SILENCE_MAX)), upload.read_more()).await
+        {
+            if !has_more.map_err(UploadError::Failed)? {
+                return Ok(Some(turn));
+            }
         }
         drop(turn);
-        upload.finish().await.map(|()| None).map_err(UploadError::Failed)
+        finish(upload).await.map(|()| None).map_err(UploadError::Failed)
     }
 
     /// Waits first among the connection's own requests, which may have half of the turns, and then among all.

@@ -17,6 +17,7 @@ use crate::run::plan::Setup;
 const BUDGET_BYTES: usize = 16 << 20;
 const TURNS_BYTES: usize = BUDGET_BYTES / 16;
 const ARRIVAL_TIME_MAX: Duration = ms(1000);
+const SILENCE_MAX: Duration = ms(200);
 
 #[derive(Clone, Copy)]
 struct Request {
@@ -26,9 +27,19 @@ struct Request {
     /// How long the request takes to arrive once it may, and then to be answered.
     arrival: Duration,
     service: Duration,
+    /// The time between two of its parts.
+    gap: Duration,
     patience: Duration,
     /// Whether its client leaves while it waits.
     is_cancelled: bool,
+}
+
+impl Request {
+    /// How long after its admission the request loses its turn, if it does.
+    fn turn_lasts(&self) -> Option<Duration> {
+        let is_silent = self.gap.min(self.arrival) > SILENCE_MAX;
+        if is_silent { Some(SILENCE_MAX) } else { (self.arrival > ARRIVAL_TIME_MAX).then_some(ARRIVAL_TIME_MAX) }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -61,6 +72,7 @@ pub fn run(dice: &mut Dice) -> Report {
                 bytes: dice.pick(&[TURNS_BYTES / 9, TURNS_BYTES / 4, TURNS_BYTES / 2, 2 * TURNS_BYTES]),
                 sent_after,
                 arrival: ms(dice.pick(&[0, 5, 5, 5, 40, 900, 1100, 4000])),
+                gap: ms(dice.pick(&[70, 70, 70, 600])),
                 service: ms(dice.pick(&[1, 20, 20, 1500])),
                 patience: ms(dice.pick(&[100, 2000, 7000])),
                 is_cancelled: dice.percent(5),
@@ -74,14 +86,16 @@ pub fn run(dice: &mut Dice) -> Report {
 
 impl Scenario {
     async fn send(&self, number: usize) -> Verdict {
-        let Request { connection, bytes, sent_after, arrival, service, patience, .. } = self.requests[number];
+        let Request { connection, bytes, sent_after, service, patience, .. } = self.requests[number];
         pause_for(sent_after).await;
         let (mut client, began) = (Client { scenario: self, number, verdict: Ok(()) }, elapsed());
         let outcome =
             self.queue.receive::<Sim, _>(&mut client, bytes, Some(&self.connections[connection]), patience).await;
         client.verdict?;
         match &outcome {
-            Ok(turn) => same("a request has kept its turn", turn.is_some(), arrival < ARRIVAL_TIME_MAX)?,
+            Ok(turn) => {
+                same("a request has kept its turn", turn.is_some(), self.requests[number].turn_lasts().is_none())?
+            }
             Err(UploadError::Overloaded) => {
                 ensure_in("the wait for a refusal", elapsed() - began, patience..patience + ms(5))?
             }
@@ -98,7 +112,7 @@ impl Scenario {
     fn bytes_in_turn(&self, connection: Option<usize>) -> usize {
         let progress = self.progress.lock();
         let in_turn = self.requests.iter().zip(progress.iter()).filter(|(request, progress)| {
-            let keeps_turn = |since| request.arrival < ARRIVAL_TIME_MAX || elapsed() < since + ARRIVAL_TIME_MAX;
+            let keeps_turn = |since| request.turn_lasts().is_none_or(|length| elapsed() < since + length);
             progress.admitted_at.is_some_and(keeps_turn) && connection.is_none_or(|only| only == request.connection)
         });
         in_turn.map(|(request, _)| request.bytes.min(TURNS_BYTES / 2)).sum()
@@ -123,7 +137,7 @@ impl Scenario {
 impl Upload for Client<'_> {
     type Error = ();
 
-    async fn finish(&mut self) -> Result<(), ()> {
+    async fn read_more(&mut self) -> Result<bool, ()> {
         let (request, progress) = (self.scenario.requests[self.number], self.scenario.progress.lock()[self.number]);
         if progress.is_paused && request.is_cancelled {
             pause_for(ms(50)).await;
@@ -134,8 +148,8 @@ impl Upload for Client<'_> {
             self.resume();
         }
         let arrived_at = progress.admitted_at.unwrap_or_else(elapsed) + request.arrival;
-        pause_for(arrived_at.saturating_sub(elapsed())).await;
-        Ok(())
+        pause_for(arrived_at.saturating_sub(elapsed()).min(request.gap)).await;
+        Ok(elapsed() < arrived_at)
     }
 
     fn pause(&mut self, start_bytes: usize) {

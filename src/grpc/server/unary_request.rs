@@ -72,7 +72,8 @@ impl UnaryRequest {
         if length > UNQUEUED_BYTES_MAX && reading.0.queueing.is_some() {
             Box::pin(reading.finish_in_turn(length)).await?;
         }
-        reading.finish().await?;
+        // Reading to the end keeps HTTP/2 from resetting a stream that is merely unfinished.
+        while reading.read_more().await? {}
         let mut message = if self.joined.is_empty() { self.first } else { self.joined.freeze() };
         if message.len() != length {
             return Err(not_one_request());
@@ -134,12 +135,11 @@ impl Reading<'_> {
 impl Upload for Reading<'_> {
     type Error = Status;
 
-    /// Reading to the end keeps HTTP/2 from resetting a stream that is merely unfinished.
-    async fn finish(&mut self) -> Result<(), Status> {
-        while !self.0.has_ended {
+    async fn read_more(&mut self) -> Result<bool, Status> {
+        if !self.0.has_ended {
             self.read_chunk().await?;
         }
-        Ok(())
+        Ok(!self.0.has_ended)
     }
 
     fn pause(&mut self, start_bytes: usize) {

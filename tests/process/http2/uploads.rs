@@ -40,12 +40,12 @@ async fn stalled_writes_lose_their_turns_and_one_that_cannot_wait_is_refused() {
     let member = Member::start_sole(PATIENT).await;
     let (client, large) = (Client::of(&member).await, framed(&pair("key", vec![7; 1 << 20])));
     let mut stalled = Vec::new();
-    for _ in 0..30 {
+    for _ in 0..60 {
         let (response, mut requests) = client.open(PUT.path, &[]).await;
         requests.send_data(large.slice(..100), false).unwrap();
         stalled.push((response, requests));
     }
-    let refusal = put(&client, &[("grpc-timeout", b"20m")], large.clone()).await;
+    let refusal = put(&client, &[("grpc-timeout", b"2m")], large.clone()).await;
     assert_eq!(refusal, (Code::ResourceExhausted, "etcdserver: too many requests".to_owned()));
     assert_eq!(put(&Client::of(&member).await, &[], large.clone()).await.0, Code::Ok);
     assert_eq!(put(&client, &[], large.clone()).await.0, Code::Ok);
