@@ -31,6 +31,10 @@ impl Pace {
         let (now, wal_busy) = (R::now(), self.wal.write_times.sum());
         let (before, wal_busy_before) = std::mem::replace(&mut self.last_step, (now, wal_busy));
         self.done_bytes += bytes as u64;
+        if bytes == 0 && self.done_bytes < STEP_BYTES as u64 {
+            // The race with the log begins with the output, or the work would make up for its preparation in one burst.
+            self.log_bytes_at_start = self.wal.log().bytes_appended();
+        }
         let facts = StepFacts {
             step: now - began,
             elapsed: now - before,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use quorate_log::proto::raft::SnapshotMeta;
@@ -24,6 +25,8 @@ use crate::meters::Histogram;
 pub const OWN_SNAPSHOT_TMP: &str = "snap/own.tmp";
 pub const INCOMING: &str = "snap/received.tmp";
 pub const SPILL: &str = "snap/spill.tmp";
+/// A state may have much to look through before it writes anything, so a step also ends after this long.
+const STEP_TIME_MAX: Duration = Duration::from_micros(500);
 /// With this much free space, a start does not wait for that of the files which it deletes.
 const PLENTY_BYTES: usize = 1 << 30;
 
@@ -149,8 +152,13 @@ impl Snapshots {
             let step_began = R::now();
             (frozen, writer, releaser, more) = R::blocking(move || {
                 writer.reserve(step_bytes);
+                let deadline = R::now() + STEP_TIME_MAX;
                 while more && writer.buffered_bytes() < step_bytes {
+                    let before = writer.buffered_bytes();
                     more = frozen.write_more(&mut writer)?;
+                    if writer.buffered_bytes() == before && R::now() > deadline {
+                        break;
+                    }
                 }
                 releaser.note_read(writer.buffered_bytes());
                 Ok::<_, Damage>((frozen, writer, releaser, more))

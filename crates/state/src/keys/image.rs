@@ -40,7 +40,7 @@ struct WrittenChanges {
 type Numbers = Box<dyn Iterator<Item = u64> + Send>;
 
 enum Stage {
-    Plan,
+    Plan { from: Vec<u8>, older: Vec<u64> },
     Changes { unwritten: Numbers, all: Numbers },
     ChangeRows(Numbers),
     Keys { from: Bytes },
@@ -51,8 +51,12 @@ impl Image for KeysImage {
     fn save_more(&mut self, out: &mut SnapshotWriter, summary: &mut Summary) -> Result<bool, Damage> {
         let mut block = IndexBlock::default();
         self.stage = match std::mem::replace(&mut self.stage, Stage::Finished) {
-            Stage::Plan => {
-                let numbers = self.view.retained_changes()?;
+            Stage::Plan { from, mut older } => {
+                if let Some(from) = self.view.gather_older_changes(&from, ROWS_PER_BLOCK, &mut older)? {
+                    self.stage = Stage::Plan { from, older };
+                    return Ok(true);
+                }
+                let numbers = self.view.retained_changes_with(older)?;
                 self.rows.reserve(numbers.size_hint().0);
                 Stage::Changes { unwritten: Box::new(numbers.clone()), all: Box::new(numbers) }
             }
@@ -105,8 +109,8 @@ fn hash_of_counters(view: &View, Space { written_bytes, obsolete_bytes, freed_by
 
 impl KeysImage {
     pub fn of(keys: &Keys) -> Self {
-        let (written, rows) = Default::default();
-        Self { view: keys.view.clone(), space: keys.space, written, rows, stage: Stage::Plan }
+        let (written, rows, from, older) = Default::default();
+        Self { view: keys.view.clone(), space: keys.space, written, rows, stage: Stage::Plan { from, older } }
     }
 
     fn write_change(&mut self, number: u64, out: &mut SnapshotWriter) -> Result<(), Damage> {

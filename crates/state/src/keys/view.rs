@@ -157,12 +157,34 @@ impl View {
     /// when each last wrote a snapshot.
     pub(super) fn retained_changes(&self) -> Result<impl Iterator<Item = u64> + Clone + Send + use<>, Damage> {
         let mut older = Vec::new();
-        if self.compacted > 1 {
-            for entry in self.index.scan(&[], End::Open, self.compacted) {
-                let version = self.version_at(entry, self.compacted)?;
-                older.extend(version.filter(|old| old.mod_revision < self.compacted).map(|old| old.change));
-            }
+        self.gather_older_changes(&[], usize::MAX, &mut older)?;
+        self.retained_changes_with(older)
+    }
+
+    /// Adds to `older` the changes from before the compaction point that were in force at it, for up to `keys_max` keys
+    /// from `start` on. Returns the key to go on from, if any is left.
+    pub(super) fn gather_older_changes(
+        &self,
+        start: &[u8],
+        keys_max: usize,
+        older: &mut Vec<u64>,
+    ) -> Result<Option<Vec<u8>>, Damage> {
+        if self.compacted <= 1 {
+            return Ok(None);
         }
+        let mut entries = self.index.scan(start, End::Open, self.compacted);
+        for entry in entries.by_ref().take(keys_max) {
+            let version = self.version_at(entry, self.compacted)?;
+            older.extend(version.filter(|old| old.mod_revision < self.compacted).map(|old| old.change));
+        }
+        Ok(entries.next().map(|entry| entry.key.to_vec()))
+    }
+
+    /// The retained changes, given all that [`gather_older_changes`](Self::gather_older_changes) finds.
+    pub(super) fn retained_changes_with(
+        &self,
+        mut older: Vec<u64>,
+    ) -> Result<impl Iterator<Item = u64> + Clone + Send + use<>, Damage> {
         older.sort_unstable();
         Ok(older.into_iter().chain(self.history.since(self.compacted)?))
     }
