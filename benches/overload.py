@@ -1,6 +1,7 @@
 """Measures what overload does to a cluster."""
 
 import signal
+import statistics
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 from servers import MIB, QUORATE, cluster, figures_of, load, start_load
 from table import heading, row
 
+ROUNDS = 3
 PUT = "put --duration 6s"
 
 
@@ -56,28 +58,29 @@ def floods() -> None:
         flood("200,000 writers", f"{PUT} --in-flight 200000")
 
 
+def crowd_of_writers(writers: int, connections: int) -> list[float]:
+    """The warm-up lets the first writes of the largest crowds end."""
+    with cluster(QUORATE, 3) as members:
+        term, peak, times = int(members[0].status()["raftTerm"]), 0.0, "--warm-up 4s --duration 8s"
+        crowd = f"--in-flight {writers} --connections {connections}"
+        large = start_load(members, f"put {times} {crowd} --value-bytes {MIB}")
+        small = start_load(members, f"put {times} --in-flight 1 --connections 1 --prefix small/")
+        while large.poll() is None:
+            peak = max(peak, *(member.memory_mib("RssAnon") for member in members))
+            time.sleep(0.05)
+        run, beside = figures_of(large), figures_of(small)
+        rates = run["per_second"], run["failures"] / run["seconds"], beside["per_second"]
+        return [*rates, beside["latency_ms"]["p99"], peak, int(members[0].status()["raftTerm"]) - term]
+
+
 def large_writes() -> None:
-    """The best of the smaller crowds is the peak. The warm-up lets the first writes of the largest ones end."""
+    """The better of the two small crowds is the peak. Figures are medians, and elections are summed."""
+    small_writer, memory = ["A small writer's puts per second", "Its p99, ms"], "Most anonymous MiB on a member"
     heading(
-        "Writers of 1 MiB",
-        "Connections",
-        "Puts per second",
-        "Refused per second",
-        "A small writer's puts per second",
-        "Its p99, ms",
-        "Most anonymous MiB on a member",
-        "Elections",
+        "Writers of 1 MiB", "Connections", "Puts per second", "Refused per second", *small_writer, memory, "Elections"
     )
-    for writers, connections in [(3, 3), (12, 6), (48, 6), (2000, 6), (2000, 600)]:
-        with cluster(QUORATE, 3) as members:
-            term, peak, times = int(members[0].status()["raftTerm"]), 0.0, "--warm-up 4s --duration 8s"
-            crowd = f"--in-flight {writers} --connections {connections}"
-            large = start_load(members, f"put {times} {crowd} --value-bytes {MIB}")
-            small = start_load(members, f"put {times} --in-flight 1 --connections 1 --prefix small/")
-            while large.poll() is None:
-                peak = max(peak, *(member.memory_mib("RssAnon") for member in members))
-                time.sleep(0.05)
-            run, beside = figures_of(large), figures_of(small)
-            rates = run["per_second"], run["failures"] / run["seconds"], beside["per_second"]
-            elections = int(members[0].status()["raftTerm"]) - term
-            row(f"{writers:,}", connections, *rates, beside["latency_ms"]["p99"], peak, elections)
+    crowds = [(12, 6), (48, 6), (2000, 6), (2000, 600)]
+    rounds = [[crowd_of_writers(*crowd) for crowd in crowds] for _ in range(ROUNDS)]
+    for (writers, connections), runs in zip(crowds, zip(*rounds)):
+        *figures, elections = zip(*runs)
+        row(f"{writers:,}", connections, *(statistics.median(each) for each in figures), sum(elections))
