@@ -12,6 +12,8 @@ use crate::discovery::registry::{MEMBERS_SERVICE, TAGS_MAX, names};
 
 pub const INSTANCES_MAX: u32 = 1_000_000;
 pub const SPEC_BYTES_MAX: usize = 64 << 10;
+/// The limit on all tags of a spec, which leaves room for the rest of an instance's record.
+const TAGS_BYTES_MAX: usize = 48 << 10;
 /// The lowest memory limit. A smaller number is surely missing its unit.
 const MEMORY_BYTES_MIN: u64 = 1 << 20;
 const CHECK_INTERVAL_MIN: Duration = Duration::from_millis(50);
@@ -205,6 +207,12 @@ impl Spec {
         require("shutdown_delay", self.shutdown_delay.is_none(), reason)?;
         require("placement.fallback", self.placement.fallback.is_empty(), reason)?;
         require("update.probation", self.update.probation.is_none(), reason)?;
+        let are_words = self.tags.iter().all(|tag| names::is_short_word(tag));
+        require(
+            "tags",
+            are_words,
+            "a tag can have spaces, other than ASCII or over 63 bytes once every member has been upgraded",
+        )?;
         self.update.deadline.get_or_insert(DEADLINE_MIN);
         self.check()
     }
@@ -221,7 +229,7 @@ impl Spec {
         )?;
         require(
             "user",
-            self.user.iter().all(|user| names::tag(user).is_ok()),
+            self.user.iter().all(|user| names::is_short_word(user)),
             "it is neither a user's name nor a number",
         )?;
         for (name, value) in &self.env {
@@ -229,6 +237,8 @@ impl Spec {
         }
         require("tags", self.tags.len() <= TAGS_MAX, "there are too many")?;
         self.tags.iter().try_for_each(|tag| at("tags", names::tag(tag)))?;
+        let tag_bytes = serde_json::to_vec(&self.tags).map_or(usize::MAX, |json| json.len());
+        require("tags", tag_bytes <= TAGS_BYTES_MAX, "together they are larger than 48KiB")?;
         self.check_commands()?;
         let memory = self.resources.memory_bytes;
         require("resources.memory", memory == 0 || memory >= MEMORY_BYTES_MIN, "it is under 1MiB; give it a unit")?;

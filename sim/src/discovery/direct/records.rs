@@ -67,7 +67,7 @@ fn check_instance(dice: &mut Dice) -> Result<(), String> {
     instance = instance.with_id(word(dice, id, b"A:~.", b"/ \n", 506));
     instance.tags = vec!["t".to_owned(); if dice.percent(10) { 63 + usize::from(!tag) } else { 0 }];
     let is_valid_tag = tag || !instance.tags.is_empty();
-    instance = instance.with_tag(word(dice, is_valid_tag, b"A/~.", b" \t", 63));
+    instance = instance.with_tag(word(dice, is_valid_tag, b"A/~. ", b"\n\t", 1024));
     instance.healthy = dice.percent(70);
     if !tls_name || dice.percent(50) {
         instance = instance.with_tls_name(host(dice, tls_name));

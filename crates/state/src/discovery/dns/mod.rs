@@ -13,7 +13,7 @@ use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 
 pub use self::subject::Subject;
 use super::registry::names::Host;
-use super::registry::{BadInput, Instance, names};
+use super::registry::{self, BadInput, Instance, names};
 use crate::random::RandomSource;
 
 pub const DEFAULT_DOMAIN: &str = "quorate";
@@ -137,7 +137,7 @@ impl AnswerableQuery {
         let has_names_below = instances.iter().any(|instance| self.has_name_below(instance));
         instances.retain(|instance| self.matches_subject(instance));
         random.shuffle(&mut instances);
-        let mut targets: Vec<_> = instances.iter().filter_map(|instance| host_and_port(&instance.address)).collect();
+        let mut targets: Vec<_> = instances.iter().filter_map(host_and_port).collect();
         let kind = self.reply.queries[0].query_type();
         let data = match self.subject {
             Subject::Apex if kind == RecordType::SOA => vec![self.soa_record(servers)],
@@ -214,7 +214,7 @@ impl AnswerableQuery {
     /// Builds the SRV records, and adds the targets' addresses to the reply's additional section.
     fn srv_records(&mut self, targets: &[(Host, u16)]) -> Vec<RData> {
         let (mut data, mut seen) = (Vec::new(), BTreeSet::new());
-        for &(host, port) in targets {
+        for &(host, port) in targets.iter().filter(|target| target.1 > 0) {
             let target = match host {
                 Host::Ip(address) => self.name_for(address),
                 Host::Name(name) => name_of(name),
@@ -256,8 +256,8 @@ impl AnswerableQuery {
     }
 }
 
-fn host_and_port(address: &str) -> Option<(Host<'_>, u16)> {
-    match names::address(address).ok()? {
+fn host_and_port(instance: &Instance) -> Option<(Host<'_>, u16)> {
+    match registry::host_and_port(instance).ok()? {
         (Host::Name("localhost"), port) => Some((Host::Ip(Ipv4Addr::LOCALHOST.into()), port)),
         target => Some(target),
     }

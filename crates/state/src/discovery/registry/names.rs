@@ -4,6 +4,9 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 const LABEL_BYTES_MAX: usize = 63;
 const NAME_BYTES_MAX: usize = 253;
+pub const TAG_BYTES_MAX: usize = 1024;
+const METADATA_KEY_BYTES_MAX: usize = 128;
+const METADATA_VALUE_BYTES_MAX: usize = 512;
 /// The labels that give a DNS name's kind. No datacenter may have these names, since both can precede the domain.
 pub const DNS_KINDS: [&str; 3] = ["service", "node", "addr"];
 
@@ -64,8 +67,24 @@ pub fn id(text: &str) -> Result<(), BadInput> {
 }
 
 pub fn tag(text: &str) -> Result<(), BadInput> {
-    let checked = word(text, LABEL_BYTES_MAX, |character| character.is_ascii_graphic(), "ASCII without spaces");
+    let checked = word(text, TAG_BYTES_MAX, |character| !character.is_control(), "text without control characters");
     checked.map_err(|reason| BadInput::new("tag", text, reason))
+}
+
+/// Whether `text` is up to 63 bytes of ASCII without spaces. Programs of protocol version 1 accept no other tag.
+pub fn is_short_word(text: &str) -> bool {
+    (1..=LABEL_BYTES_MAX).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+/// Validates one entry of an instance's metadata, by Consul's rules.
+pub fn metadata(key: &str, value: &str) -> Result<(), BadInput> {
+    let allowed = |character: char| character.is_ascii_alphanumeric() || matches!(character, '-' | '_');
+    let bad = |reason| BadInput::new("metadata key", key, reason);
+    word(key, METADATA_KEY_BYTES_MAX, allowed, "letters, digits, - and _").map_err(bad)?;
+    if value.len() > METADATA_VALUE_BYTES_MAX {
+        return Err(bad(format!("its value is longer than {METADATA_VALUE_BYTES_MAX} bytes")));
+    }
+    Ok(())
 }
 
 pub fn host_name(text: &str) -> Result<(), String> {
@@ -101,6 +120,12 @@ pub fn address(text: &str) -> Result<(Host<'_>, u16), BadInput> {
     let (host, port) = parts.ok_or_else(|| bad("it has no port; write host:port".to_owned()))?;
     let number = port.parse().ok().filter(|&number| number > 0 && !port.starts_with('+'));
     let number = number.ok_or_else(|| bad(format!("the port {port:?} is not a number from 1 to 65535")))?;
+    Ok((host_of(host, text)?, number))
+}
+
+/// Parses `host`, which is the part of `address` before the port.
+pub fn host_of<'a>(host: &'a str, address: &str) -> Result<Host<'a>, BadInput> {
+    let bad = |reason: String| BadInput::new("address", address, reason);
     let parsed = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
         Some(inner) => inner.parse::<Ipv6Addr>().map(|ip| Host::Ip(ip.into())).or(Err("it is not IPv6".to_owned())),
         None if host.parse::<Ipv6Addr>().is_ok() => Err("an IPv6 address needs brackets".to_owned()),
@@ -111,6 +136,6 @@ pub fn address(text: &str) -> Result<(Host<'_>, u16), BadInput> {
     };
     match parsed.map_err(|reason| bad(format!("the host {host:?} will not do: {reason}")))? {
         Host::Ip(ip) if ip.is_unspecified() => Err(bad(format!("the host {host:?} is no place to connect to"))),
-        host => Ok((host, number)),
+        host => Ok(host),
     }
 }

@@ -1,14 +1,16 @@
 //! An instance as a key and a JSON value.
 
-use bytes::Bytes;
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
-use super::{Instance, check};
+use bytes::Bytes;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::{Instance, check_fields, names};
 use crate::keys::key_range::prefix_end;
 
 pub const PREFIX: &str = "/quorate/registry/";
 const VERSION: u32 = 1;
-const VALUE_BYTES_MAX: usize = 64 << 10;
+pub const VALUE_BYTES_MAX: usize = 64 << 10;
 
 /// An instance's stored JSON. etcd's `naming/endpoints` resolver reads the first two fields, and ignores the rest.
 #[derive(Default, Serialize, Deserialize)]
@@ -19,14 +21,25 @@ struct Record {
     offered_address: String,
     /// JSON within a string, as etcd's proxy writes it. Go's gRPC uses it in map keys, where an object is not allowed.
     #[serde(rename = "Metadata", skip_deserializing)]
-    metadata: String,
+    etcd_metadata: String,
     /// The version of the format. Zero in a record that etcd's own library wrote.
     version: u32,
     address: String,
     healthy: bool,
+    /// The tags that are short words. A reader of protocol version 1 skips a record with any other tag here.
     tags: Vec<String>,
+    /// The whole list, if `tags` lacks some.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    all_tags: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty", deserialize_with = "table_or_nothing")]
+    metadata: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tls_name: Option<String>,
+}
+
+/// Other programs write records too, and may use the field `metadata` for anything.
+fn table_or_nothing<'de, D: Deserializer<'de>>(field: D) -> Result<BTreeMap<String, String>, D::Error> {
+    Ok(serde_json::from_value(serde_json::Value::deserialize(field)?).unwrap_or_default())
 }
 
 /// The key range of a service's instances, as its start and end.
@@ -40,10 +53,22 @@ pub fn key_of(instance: &Instance) -> Bytes {
 }
 
 pub fn value_of(instance: &Instance) -> Bytes {
-    let Instance { id, address, healthy, tags, tls_name, .. } = instance.clone();
-    let metadata = serde_json::json!({ "name": id }).to_string();
+    let Instance { id, address, healthy, tags: all_tags, metadata, tls_name, .. } = instance.clone();
+    let tags: Vec<_> = all_tags.iter().filter(|tag| names::is_short_word(tag)).cloned().collect();
+    let all_tags = (all_tags.len() > tags.len()).then_some(all_tags);
+    let etcd_metadata = serde_json::json!({ "name": id }).to_string();
     let offered_address = if healthy { address.clone() } else { String::new() };
-    let record = Record { offered_address, metadata, version: VERSION, address, healthy, tags, tls_name };
+    let record = Record {
+        offered_address,
+        etcd_metadata,
+        version: VERSION,
+        address,
+        healthy,
+        tags,
+        all_tags,
+        metadata,
+        tls_name,
+    };
     serde_json::to_vec(&record).expect("a record has only plain fields").into()
 }
 
@@ -61,12 +86,12 @@ pub fn read(key: &[u8], value: &[u8]) -> Result<Instance, String> {
     };
     let mut instance = match record {
         Record { version: 0, offered_address, .. } => Instance::new(service, offered_address),
-        Record { address, healthy, tags, tls_name, .. } => {
-            Instance { healthy, tags, tls_name, ..Instance::new(service, address) }
+        Record { address, healthy, tags, all_tags, metadata, tls_name, .. } => {
+            Instance { healthy, tags: all_tags.unwrap_or(tags), metadata, tls_name, ..Instance::new(service, address) }
         }
     };
     instance = instance.in_datacenter(datacenter).with_id(id);
-    check(&instance).map_err(|bad| bad.to_string())?;
+    check_fields(&instance).map_err(|bad| bad.to_string())?;
     if !rest.contains('/') {
         // No other id contains a slash, so this one cannot collide with the record at `dc1/<id>`.
         instance.id.insert(0, '/');

@@ -22,6 +22,25 @@ fn the_stored_form_is_version_1() {
 }
 
 #[test]
+fn metadata_and_tags_that_version_1_refuses_have_fields_of_their_own() {
+    let instance = Instance::new("web", "a:1").with_tag("rule=A && B").with_tag("blue").with_metadata("zone", "b");
+    let value = value_of(&instance);
+    assert!(value.ends_with(br#""tags":["blue"],"all_tags":["rule=A && B","blue"],"metadata":{"zone":"b"}}"#));
+    assert_eq!(read(&key_of(&instance), &value).as_ref(), Ok(&instance));
+    assert_eq!(read(&key_of(&instance), br#"{"Addr":"a:1","metadata":[1]}"#), Ok(Instance::new("web", "a:1")));
+}
+
+#[test]
+fn only_an_instance_from_consuls_api_may_lack_a_port() {
+    let read_back = |id| {
+        let instance = Instance::new("web", "10.0.0.1:0").with_id(id);
+        read(&key_of(&instance), &value_of(&instance)).map(|instance| has_port(&instance))
+    };
+    assert_eq!(read_back("consul:web@a"), Ok(false));
+    assert!(read_back("web@a").is_err());
+}
+
+#[test]
 fn a_record_of_etcds_library_is_a_healthy_instance_that_displaces_no_other() {
     let theirs = r#"{"Op":0,"Addr":"10.0.0.1:80","Metadata":null}"#;
     let mut catalog = Catalog::default();
@@ -63,7 +82,12 @@ fn bad_input_is_named() {
         (Instance::new("a/b", "a:1"), r#"bad service name "a/b": it has '/'"#),
         (Instance::new("", "a:1"), r#"bad service name "": it is empty"#),
         (at("a:1").in_datacenter("node"), r#"bad datacenter "node""#),
-        (at("a:1").with_tag("a b"), r#"bad tag "a b": it has ' '"#),
+        (at("a:1").with_tag("a\nb"), r#"bad tag "a\nb": it has '\n'"#),
+        (at("a:1").with_tag("a".repeat(1025)), "longer than 1024 bytes"),
+        ((0..64).fold(at("a:1"), |many, _| many.with_tag("a".repeat(1024))), "its record is longer than 65536 bytes"),
+        (at("a:1").with_metadata("a.b", ""), r#"bad metadata key "a.b": it has '.'"#),
+        (at("a:1").with_metadata("a", "b".repeat(513)), "its value is longer than 512 bytes"),
+        ((0..65).fold(at("a:1"), |many, key| many.with_metadata(key.to_string(), "")), "an instance can have 64"),
         (at("a:1").with_id("a/b"), r#"bad id "a/b""#),
         (at("a:1").with_tls_name("a..b"), r#"bad TLS name "a..b""#),
         (at("a"), "it has no port"),

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::registry::{Change, Instance};
+use super::registry::{Change, Instance, has_port};
 use crate::random::RandomSource;
 
 pub type SubscriberId = u64;
@@ -131,7 +131,10 @@ impl Directory {
         let mut touched = BTreeMap::<PoolKey, BTreeSet<String>>::new();
         for change in changes {
             let (pool_key, id, instance) = match change {
-                Change::Put(new) => ((new.service.clone(), new.datacenter.clone()), new.id.clone(), Some(new)),
+                // A client cannot connect to an instance without a port.
+                Change::Put(new) => {
+                    ((new.service.clone(), new.datacenter.clone()), new.id.clone(), Some(new).filter(has_port))
+                }
                 Change::Remove { service, datacenter, id } => ((service, datacenter), id, None),
             };
             let is_news = self.pools.entry(pool_key.clone()).or_default().set(&id, instance);

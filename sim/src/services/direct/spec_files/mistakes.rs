@@ -24,7 +24,7 @@ const BAD_VALUES: &[(&str, &str, &str)] = &[
     ("folder", "'srv'", "absolute path"),
     ("folder", r#""/\u0000""#, "absolute path"),
     ("user", "'a b'", "neither a user's name"),
-    ("tags", "['a b']", "bad tag"),
+    ("tags", r#"["a\nb"]"#, "bad tag"),
     ("stop_timeout", "'10 days'", "not a duration"),
     ("stop_timeout", "true", "expected a time"),
     ("env.PORT", "1", "the agent sets it"),
