@@ -29,6 +29,8 @@ pub struct Member {
     pub peer_port: Port,
     /// The port for ZooKeeper clients. The member listens on it only if a flag asks for that.
     pub zookeeper_port: Port,
+    /// Likewise for Consul's API.
+    pub consul_port: Port,
     /// Where peers are told to connect, if a relay stands in front of the peer port.
     pub relay_port: Option<Port>,
     /// The value of `--initial-cluster`.
@@ -48,6 +50,7 @@ impl Member {
             client_port: Port::reserve(),
             peer_port: Port::reserve(),
             zookeeper_port: Port::reserve(),
+            consul_port: Port::reserve(),
             relay_port: None,
             founders: String::new(),
             _home: home,

@@ -7,6 +7,7 @@
 pub mod backups;
 pub mod cluster;
 pub mod connection;
+pub mod consul;
 pub mod files;
 pub mod http;
 pub mod json;
