@@ -11,6 +11,7 @@ mod support;
 mod bootstrap;
 mod config_files;
 mod console;
+mod consul;
 mod coredns;
 mod differential;
 mod etcdctl;
