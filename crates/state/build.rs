@@ -6,7 +6,10 @@ use std::path::Path;
 use protox::prost::Message;
 
 /// Messages that hold a password or a token. `proto.rs` gives them a `Debug` that shows no field.
-const SECRET_MESSAGES: [&str; 4] = [
+const SECRET_MESSAGES: [&str; 7] = [
+    ".quorate.consul.AddTokenResponse",
+    ".quorate.consul.Header",
+    ".quorate.consul.HttpRequest",
     ".etcdserverpb.AuthenticateRequest",
     ".etcdserverpb.AuthenticateResponse",
     ".etcdserverpb.AuthUserAddRequest",
@@ -24,6 +27,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(["."])
         .btree_map(["."])
         .type_attribute(".quorate.znode.Acl", "#[derive(PartialOrd, Ord)]")
+        .message_attribute(".quorate.consul.Scope", "#[derive(PartialOrd, Ord)]")
+        .message_attribute(".quorate.consul.TimerKey", "#[derive(PartialOrd, Ord)]")
+        // It would make every command, and so every put, twice as large in memory.
+        .boxed(".quorate.store.Command.action.consul")
         .skip_debug(SECRET_MESSAGES)
         .enable_type_names()
         .compile_fds(descriptors.clone())?;

@@ -93,6 +93,7 @@ impl Input<'_> {
                 elapsed_ms: self.number(),
                 renewals_seen: self.number(),
                 znode_renewals_seen: self.number(),
+                consul_renewals_seen: self.number(),
             }),
             9 => {
                 Action::Alarm(AlarmRequest { action: self.variant(), member_id: self.number(), alarm: self.variant() })

@@ -166,6 +166,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.storage.identity.record().has_lost_its_files()
     }
 
+    /// How long ago this member last heard from a leader, or as the leader from a quorum.
+    pub fn leader_silence(&self) -> std::time::Duration {
+        R::now().saturating_sub(*self.shared.last_contact.lock())
+    }
+
     /// The size of this member's proposals that are not yet applied, in the fullest of its queues.
     pub fn backlog_bytes(&self) -> usize {
         self.shared.proposals.lock().as_ref().map_or(0, |proposals| proposals.backlog_bytes())

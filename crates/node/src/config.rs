@@ -43,6 +43,8 @@ pub struct Config {
     pub certificates: Option<Arc<dyn Certificates>>,
     pub exposure: Exposure,
     pub dns: Option<DnsConfig>,
+    /// Whether the member has a port for Consul's API, and so is a node of the catalog.
+    pub serves_consul: bool,
 }
 
 impl Default for Config {
@@ -68,6 +70,7 @@ impl Default for Config {
             certificates: None,
             exposure: Exposure::default(),
             dns: None,
+            serves_consul: false,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One member serving etcd's API and ZooKeeper's protocol. It validates requests, proposes commands, serves reads,
+//! One member serving the APIs of etcd, ZooKeeper and Consul. It validates requests, proposes commands, serves reads,
 //! times leases and feeds watches.
 //!
 //! Each feature is a folder with a service, which holds only what it needs. [`Node::start`] builds them, and starts
@@ -11,6 +11,7 @@ pub mod auth;
 pub mod backup;
 pub mod cluster;
 mod config;
+pub mod consul;
 pub mod discovery;
 pub mod keys;
 pub mod leases;
@@ -48,6 +49,7 @@ use self::cluster::meters::Meters;
 use self::cluster::overview::Overview;
 use self::cluster::peer_queries::PeerQueries;
 pub use self::config::Config;
+use self::consul::ConsulService;
 use self::discovery::dns::Dns;
 use self::keys::KvService;
 use self::keys::compactor::AutoCompaction;
@@ -78,6 +80,7 @@ pub struct Api<R: Runtime> {
     pub auth: AuthService<R>,
     pub backup: BackupService<R>,
     pub cluster: ClusterService<R>,
+    pub consul: ConsulService<R>,
     /// The DNS service, if the member is configured to serve DNS.
     pub dns: Option<Dns<R>>,
     pub health: Health<R>,
@@ -215,6 +218,13 @@ impl<R: Runtime> Api<R> {
                 replaying: Arc::default(),
             },
             cluster: ClusterService { member: member.clone(), logins: logins.clone(), exposure },
+            consul: ConsulService {
+                member: member.clone(),
+                logins: logins.clone(),
+                proposer: proposer.clone(),
+                is_a_node: config.serves_consul,
+                response_bytes_max: config.txn_read_bytes_max,
+            },
             dns: config.dns.clone().map(|dns| Dns::start(member.clone(), kv.clone(), overview.clone(), dns)),
             health: Health { member: member.clone() },
             locks: LockService {

@@ -2,6 +2,7 @@
 //!
 //! The matches name every kind of command, so a new kind does not compile until each of them handles it.
 
+use crate::consul;
 use crate::error::ApiError;
 use crate::proto::etcd::request_op::Request;
 use crate::proto::etcd::{
@@ -28,6 +29,7 @@ pub enum Response {
     Auth(Option<ResponseHeader>),
     /// A ZooKeeper session has a new connection, which this identifies.
     SessionConnected(Link),
+    Consul(Result<consul::Outcome, consul::Refusal>),
     Done,
 }
 
@@ -85,6 +87,7 @@ impl Command {
         let has_known_kind = match &self.action {
             Some(Action::Auth(auth)) => auth.change.is_some(),
             Some(Action::Znodes(znodes)) => znodes.kind.is_some(),
+            Some(Action::Consul(consul)) => consul.kind.is_some(),
             action => action.is_some(),
         };
         has_known_kind && self.version.max(self.version_needed()) <= protocol
@@ -98,7 +101,10 @@ impl Action {
             Self::Put(_) | Self::LeaseGrant(_) => QuotaEffect::Whole,
             Self::Txn(txn) if txn.any_operation(&is_put) => QuotaEffect::Whole,
             Self::Znodes(znodes) if znodes.grows() => QuotaEffect::EachWrite,
-            Self::Txn(_) | Self::Znodes(_) | Self::DeleteRange(_) | Self::Compact(_) => QuotaEffect::None,
+            Self::Consul(consul) if consul.grows() => QuotaEffect::Whole,
+            Self::Consul(_) | Self::Txn(_) | Self::Znodes(_) | Self::DeleteRange(_) | Self::Compact(_) => {
+                QuotaEffect::None
+            }
             Self::LeaseRevoke(_) | Self::LeaseRenew(_) | Self::ClockStep(_) | Self::Auth(_) | Self::Login(_) => {
                 QuotaEffect::None
             }
@@ -118,7 +124,7 @@ impl Action {
             // Whoever is to disarm the alarm has to log in first.
             Self::Auth(_) | Self::Login(_) => true,
             Self::Put(_) | Self::DeleteRange(_) | Self::Txn(_) | Self::Compact(_) => false,
-            Self::LeaseGrant(_) | Self::LeaseRevoke(_) | Self::Znodes(_) => false,
+            Self::LeaseGrant(_) | Self::LeaseRevoke(_) | Self::Znodes(_) | Self::Consul(_) => false,
         }
     }
 
@@ -126,7 +132,13 @@ impl Action {
         match self {
             Self::Put(_) | Self::DeleteRange(_) | Self::Txn(_) | Self::Compact(_) | Self::Alarm(_) => 1,
             Self::LeaseGrant(_) | Self::LeaseRevoke(_) | Self::LeaseRenew(_) | Self::Login(_) => 1,
-            Self::ClockStep(ClockStep { elapsed_ms: _, renewals_seen: _, znode_renewals_seen: _ }) => 1,
+            Self::ClockStep(ClockStep {
+                elapsed_ms: _,
+                renewals_seen: _,
+                znode_renewals_seen: _,
+                consul_renewals_seen: 0,
+            }) => 1,
+            Self::ClockStep(_) | Self::Consul(_) => consul::SINCE_VERSION,
             Self::Skip(Skip { wall_clock_ms: _ }) => 2,
             Self::MemberDiffers(_) | Self::ComparisonMark(_) => 2,
             Self::Auth(auth) => auth.change.as_ref().map_or(1, Change::version_needed),

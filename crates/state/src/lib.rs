@@ -11,6 +11,7 @@ pub mod backup;
 pub mod btree;
 pub mod cluster;
 pub mod command;
+pub mod consul;
 pub mod discovery;
 pub mod error;
 pub mod gateway;
@@ -38,9 +39,11 @@ use quorate_log::MemberId;
 use self::alarms::Alarms;
 use self::auth::Auth;
 use self::command::Response;
+use self::consul::Consul;
 use self::error::{ApiError, StoreError};
 use self::keys::Keys;
 use self::leases::Leases;
+use self::proto::store::Identity;
 use self::proto::store::command::Action;
 use self::section::{Context, Section};
 use self::zookeeper::Znodes;
@@ -57,7 +60,8 @@ quorate_log::number_type! {
     LeaseId(i64)
 }
 
-/// The replicated state: keys, leases, auth, alarms and znodes. [`apply`](Self::apply) is the only way to change it.
+/// The replicated state: keys, leases, auth, alarms, znodes, and what Consul's API keeps. [`apply`](Self::apply) is the
+/// only way to change it.
 #[derive(Default)]
 pub struct Store {
     keys: Keys,
@@ -65,25 +69,26 @@ pub struct Store {
     auth: Auth,
     alarms: Alarms,
     znodes: Znodes,
+    consul: Consul,
 }
 
 // Never match a section with `_` here: that would leave it out of snapshots, hashes and the quota.
 #[deny(unused_variables)]
 impl Store {
     /// All sections. The first two serve their values from files, which [`store`] sees to.
-    fn sections(&self) -> [&dyn Section; 5] {
-        let Self { keys, leases, auth, alarms, znodes } = self;
-        [keys, znodes, leases, auth, alarms]
+    fn sections(&self) -> [&dyn Section; 6] {
+        let Self { keys, leases, auth, alarms, znodes, consul } = self;
+        [keys, znodes, leases, auth, alarms, consul]
     }
 
-    fn sections_mut(&mut self) -> [&mut dyn Section; 5] {
-        let Self { keys, leases, auth, alarms, znodes } = self;
-        [keys, znodes, leases, auth, alarms]
+    fn sections_mut(&mut self) -> [&mut dyn Section; 6] {
+        let Self { keys, leases, auth, alarms, znodes, consul } = self;
+        [keys, znodes, leases, auth, alarms, consul]
     }
 
     /// Hands a command that has passed the checks of rights, alarms and the quota to its section.
-    fn route(&mut self, action: &Action, context: Context) -> Result<Response, StoreError> {
-        let Self { keys, leases, auth, alarms, znodes } = self;
+    fn route(&mut self, action: &Action, caller: &Identity, context: Context) -> Result<Response, StoreError> {
+        let Self { keys, leases, auth, alarms, znodes, consul } = self;
         match action {
             Action::Put(put) => keys.apply(keys::Command::Put(put, leases), context),
             Action::DeleteRange(delete) => keys.apply(keys::Command::DeleteRange(delete, leases), context),
@@ -95,13 +100,16 @@ impl Store {
             Action::LeaseRevoke(revoke) => leases.apply(leases::Command::Revoke(LeaseId(revoke.id)), context),
             Action::LeaseRenew(renew) => leases.apply(leases::Command::Renew(LeaseId(renew.id)), context),
             Action::Auth(change) => {
-                auth.apply(change.change.as_ref().ok_or(ApiError::Invalid("unknown command"))?, context)
+                let response = auth.apply(change.change.as_ref().ok_or(ApiError::Invalid("unknown command"))?, context);
+                consul.revoke_tokens_without_user(auth);
+                response
             }
             Action::Alarm(request) => alarms.apply(alarms::Command::Request(request), context),
             Action::MemberDiffers(differs) => {
                 alarms.apply(alarms::Command::MemberDiffers(MemberId(differs.member)), context)
             }
             Action::Znodes(command) => znodes.apply(command, context),
+            Action::Consul(command) => consul.apply((command, auth, caller), context),
             Action::ClockStep(step) => self.pass_time(step, context),
             Action::Skip(skip) => self.skip(skip.wall_clock_ms),
             // Each member acts on logins and comparison marks outside the replicated state.
@@ -127,5 +135,9 @@ impl Store {
 
     pub fn znodes(&self) -> &Znodes {
         &self.znodes
+    }
+
+    pub fn consul(&self) -> &Consul {
+        &self.consul
     }
 }

@@ -2,6 +2,10 @@
 
 use std::marker::PhantomData;
 
+use crate::proto::consul::{
+    AddTokenResponse, Empty, HttpRequest, HttpResponse, NodeReport, ProbesRequest, ProbesResponse, RevokeTokenRequest,
+    Token, TokensResponse,
+};
 use crate::proto::election::*;
 use crate::proto::etcd::*;
 use crate::proto::lock::*;
@@ -97,6 +101,12 @@ macro_rules! each_method {
                 backup.stale_snapshot(StaleSnapshotRequest) -> StaleSnapshotResponse;
             unary LIST_ZNODES "/quorate.v1.Znodes/List" zookeeper.list_znodes(ListZnodesRequest) -> ListZnodesResponse;
             unary IMPORT_ZNODES "/quorate.v1.Znodes/Import" zookeeper.import_znodes(Import) -> ImportZnodesResponse;
+            unary CONSUL_CALL "/quorate.v1.Consul/Call" consul.call(HttpRequest) -> HttpResponse;
+            unary CONSUL_REPORT "/quorate.v1.Consul/Report" consul.report(NodeReport) -> Empty;
+            unary CONSUL_PROBES "/quorate.v1.Consul/Probes" consul.probes(ProbesRequest) -> ProbesResponse;
+            unary CONSUL_ADD_TOKEN "/quorate.v1.Consul/AddToken" consul.add_token(Token) -> AddTokenResponse;
+            unary CONSUL_LIST_TOKENS "/quorate.v1.Consul/ListTokens" consul.list_tokens(Empty) -> TokensResponse;
+            unary CONSUL_REVOKE_TOKEN "/quorate.v1.Consul/RevokeToken" consul.revoke_token(RevokeTokenRequest) -> Empty;
             unary APPLY "/quorate.v1.Services/Apply" services.apply_specs(ApplyRequest) -> ChangesResponse;
             unary CONTROL "/quorate.v1.Services/Control" services.control_service(ControlRequest) -> ChangesResponse;
             unary SET_LOCK "/quorate.v1.Services/SetLock" services.set_service_lock(SetLockRequest) -> ChangesResponse;

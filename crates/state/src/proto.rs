@@ -4,9 +4,19 @@
 
 use quorate_log::MemberId;
 
-pub use self::quorate::{store, v1 as own, znode};
+pub use self::quorate::{consul, store, v1 as own, znode};
 pub use self::{etcdserverpb as etcd, mvccpb as mvcc, v3electionpb as election, v3lockpb as lock};
 use crate::{LeaseId, Revision};
+
+macro_rules! never_printed {
+        ($($message:ident),*) => {$(
+            impl std::fmt::Debug for $message {
+                fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                    formatter.debug_struct(stringify!($message)).finish_non_exhaustive()
+                }
+            }
+        )*};
+    }
 
 /// etcd's users, roles and permissions.
 pub mod authpb {
@@ -17,15 +27,6 @@ pub mod authpb {
 pub mod etcdserverpb {
     include!(concat!(env!("OUT_DIR"), "/etcdserverpb.rs"));
 
-    macro_rules! never_printed {
-        ($($message:ident),*) => {$(
-            impl std::fmt::Debug for $message {
-                fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                    formatter.debug_struct(stringify!($message)).finish_non_exhaustive()
-                }
-            }
-        )*};
-    }
     never_printed!(AuthenticateRequest, AuthenticateResponse, AuthUserAddRequest, AuthUserChangePasswordRequest);
 }
 
@@ -48,6 +49,13 @@ mod quorate {
     /// Quorate's own additions to the API.
     pub mod v1 {
         include!(concat!(env!("OUT_DIR"), "/quorate.v1.rs"));
+    }
+
+    /// The state behind Consul's API, and the calls that reach it.
+    pub mod consul {
+        include!(concat!(env!("OUT_DIR"), "/quorate.consul.rs"));
+
+        never_printed!(AddTokenResponse, Header, HttpRequest);
     }
 
     /// The commands that change znodes, and their rows in a snapshot.

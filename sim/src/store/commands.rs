@@ -148,6 +148,7 @@ impl Commands {
                 elapsed_ms: dice.pick(&[0, 1, 250, 499, 500, 500, 900]),
                 renewals_seen: model.renewals.saturating_sub(dice.pick(&[0, 0, 1])),
                 znode_renewals_seen: 0,
+                consul_renewals_seen: 0,
             }),
             52..64 => Action::Compact(CompactionRequest { revision: draw_revision(dice, state), physical: false }),
             64..73 => Action::Alarm(AlarmRequest {

@@ -51,6 +51,8 @@ const SAMPLES: &str = r#"
     Campaign {"name": "aw=="}
     Proclaim {"leader": {"key": "aw==", "rev": 2}}
     Import {"zxid_min": 9}
+    Call {"method": "PUT", "path": "/v1/kv/k"}
+    Call {"method": "PUT", "path": "/v1/kv/k", "agent": {"name": "h"}}
     Resign {"leader": {"key": "aw==", "rev": 2}}
 "#;
 
@@ -101,6 +103,8 @@ impl TestCaller {
         let call = format!("{} {sample}", path.rsplit('/').next().unwrap());
         let expected = match call.as_str() {
             "Authenticate {}" => "authentication failed",
+            // A request of Consul's API has the rights of its own token, and not those of the caller.
+            r#"Call {"method": "PUT", "path": "/v1/kv/k"}"# => "\"status\":403",
             "AuthStatus {}" if self.token.is_none() => "\"enabled\":true",
             call if self.logged_in && OPEN_TO_ANY_LOGIN.contains(&call) => "\"header\"",
             _ => self.refusal,

@@ -43,7 +43,14 @@ pub(crate) struct Calls(Vec<Arc<CallMeter>>);
 
 impl Default for Calls {
     fn default() -> Self {
-        let waiting = [methods::LOCK.path, methods::CAMPAIGN.path, methods::WAIT.path, methods::OVERVIEW.path];
+        let waiting = [
+            methods::LOCK.path,
+            methods::CAMPAIGN.path,
+            methods::WAIT.path,
+            methods::OVERVIEW.path,
+            methods::CONSUL_CALL.path,
+            methods::CONSUL_PROBES.path,
+        ];
         let meter = |shape, path| {
             Arc::new(CallMeter {
                 is_non_blocking_unary: shape == "unary" && !waiting.contains(&path),

@@ -37,11 +37,11 @@ impl<R: Runtime> AutoCompaction<R> {
             (Some(retention), _) => (retention, false),
             (None, None) => return Ok(()),
             (None, Some(kept)) => {
-                while !self.member.has_keys_in(&[HOSTS]).await {
+                while !self.has_own_churn().await {
                     R::sleep(HOSTS_INTERVAL).await;
                 }
                 info!(
-                    "the cluster has a host, so above {HOSTS_QUOTA_PERCENT}% of the quota it keeps {} minutes of history; \
+                    "the cluster has a host or serves Consul's API, so above {HOSTS_QUOTA_PERCENT}% of the quota it keeps {} minutes of history; \
                      --auto-compaction-retention changes that",
                     kept.as_secs() / 60
                 );
@@ -72,6 +72,12 @@ impl<R: Runtime> AutoCompaction<R> {
 
     async fn hosts_near_quota(&self) -> bool {
         let size_bytes = self.member.read(|store| Ok(store.size_bytes())).await.unwrap_or(0);
-        size_bytes >= self.quota.in_force().0 / 100 * HOSTS_QUOTA_PERCENT && self.member.has_keys_in(&[HOSTS]).await
+        size_bytes >= self.quota.in_force().0 / 100 * HOSTS_QUOTA_PERCENT && self.has_own_churn().await
+    }
+
+    /// Whether Quorate itself keeps writing keys, for hosts or for the health of what Consul's API has registered.
+    async fn has_own_churn(&self) -> bool {
+        self.member.has_keys_in(&[HOSTS]).await
+            || self.member.read(|store| Ok(store.consul().view().has_begun())).await == Ok(true)
     }
 }

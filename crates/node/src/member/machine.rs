@@ -23,6 +23,7 @@ use quorate_state::{Store, watch};
 
 use super::summary::Summary;
 use crate::cluster::suspects::DivergedMembers;
+use crate::consul::blocked::{BlockedQueries, DueQueries};
 use crate::watch::table::WatchTable;
 use crate::zookeeper::connection_table::ConnectionTable;
 
@@ -43,6 +44,8 @@ pub struct MemberState {
     watch_table: Mutex<WatchTable>,
     /// The ZooKeeper connections. They are reached only through the state, so a reply never overtakes an event.
     connection_table: Mutex<ConnectionTable>,
+    /// The blocked queries that the commands being applied have concerned.
+    due_queries: DueQueries,
     /// The last mark for a comparison of members, and the store's sections as they were frozen at that mark.
     marked: Mutex<Option<(u64, FrozenSections)>>,
     freed_bytes_at_snapshot: u64,
@@ -56,18 +59,21 @@ pub struct Published {
     pub summary: Arc<Mutex<Summary>>,
     pub tokens: Arc<Mutex<Tokens>>,
     pub suspects: Arc<Signal<DivergedMembers>>,
+    pub(crate) blocked_queries: BlockedQueries,
 }
 
 impl MemberState {
     pub(crate) fn new(watches: watch::Limits, znode_clients: clients::Limits, protocol: u32) -> (Self, Published) {
         let store = Store::default();
         let summary = Arc::new(Mutex::new(Summary::of(&store)));
-        let published = Published { summary, tokens: Arc::default(), suspects: Arc::default() };
+        let (tokens, suspects, blocked_queries) = Default::default();
+        let published = Published { summary, tokens, suspects, blocked_queries };
         let state = Self {
             published: published.clone(),
             read_allowance: ReadAllowance::default(),
             watch_table: Mutex::new(WatchTable::new(watches, &store)),
             connection_table: Mutex::new(ConnectionTable::new(znode_clients)),
+            due_queries: DueQueries::default(),
             marked: Mutex::default(),
             store,
             freed_bytes_at_snapshot: 0,
@@ -130,6 +136,7 @@ impl StateMachine for MemberState {
             _ => {}
         }
         self.connection_table.get_mut().clients.handle_updates(self.store.take_znode_updates(), self.store.znodes());
+        self.published.blocked_queries.take_concerned(self.store.consul().changed_scopes(), &mut self.due_queries);
         match outcome {
             Ok(response) => Ok(Ok((response, reads))),
             Err(StoreError::Refused(refusal)) => Ok(Err(refusal)),
@@ -146,6 +153,7 @@ impl StateMachine for MemberState {
             Some(Action::Put(_) | Action::LeaseRenew(_)) => true,
             Some(Action::DeleteRange(delete)) => delete.range_end.is_empty(),
             Some(Action::Txn(txn)) => txn.names_single_keys(),
+            Some(Action::Consul(consul)) => consul.is_quick(),
             Some(Action::Znodes(znodes)) => self
                 .connection_table
                 .try_lock()
@@ -161,6 +169,7 @@ impl StateMachine for MemberState {
 
     fn is_watched(&self) -> bool {
         self.watch_table.try_lock().is_none_or(|watch_table| watch_table.has_streams())
+            || !self.published.blocked_queries.is_empty()
             || self
                 .connection_table
                 .try_lock()
@@ -187,6 +196,7 @@ impl StateMachine for MemberState {
         self.store.set_entry(None);
         (*self.published.summary.lock(), self.read_allowance) = (Summary::of(&self.store), ReadAllowance::default());
         self.connection_table.get_mut().wake_due();
+        self.due_queries.wake();
         self.watch_table.get_mut().publish(&self.store)
     }
 
@@ -215,6 +225,7 @@ impl StateMachine for MemberState {
     fn restore(&mut self, loaded: Store) -> impl Send + 'static + use<> {
         self.connection_table.get_mut().clients.close_all();
         self.connection_table.get_mut().wake_due();
+        self.published.blocked_queries.wake_all();
         self.watch_table.get_mut().handle_restore(&loaded);
         *self.published.summary.lock() = Summary::of(&loaded);
         self.published.suspects.update(|suspects| suspects.follow(&loaded));

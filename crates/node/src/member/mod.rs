@@ -28,6 +28,7 @@ pub use self::caller::{Caller, Requester, Secret};
 use self::machine::{MemberState, Published};
 use self::summary::Summary;
 use crate::cluster::suspects::DivergedMembers;
+use crate::consul::blocked::BlockedQueries;
 
 /// A read of more keys than this works on a frozen view, on another thread, so that no write waits for it.
 pub const INLINE_KEYS_MAX: usize = 1024;
@@ -38,6 +39,7 @@ pub struct Member<R: Runtime> {
     engine: Engine<R, MemberState>,
     summary: Arc<Mutex<Summary>>,
     pub suspects: Arc<Signal<DivergedMembers>>,
+    pub(crate) blocked_queries: BlockedQueries,
     state_limits: StateLimits,
     bulk_permits: Arc<Semaphore>,
     streams_closed: Signal<bool>,
@@ -50,6 +52,7 @@ impl<R: Runtime> Member<R> {
             engine,
             summary: published.summary.clone(),
             suspects: published.suspects.clone(),
+            blocked_queries: published.blocked_queries.clone(),
             state_limits,
             bulk_permits: Arc::new(Semaphore::new(BULK_READS_MAX)),
             streams_closed: Signal::default(),

@@ -56,6 +56,7 @@ impl<R: Runtime> Proposer<R> {
         let priority = match action {
             // Behind a backlog of puts, a renewal could come too late for a lease whose holder is alive.
             Action::LeaseRenew(_) => Priority::Urgent,
+            Action::Consul(ref consul) if consul.is_renewal() && bytes <= UNQUEUED_BYTES_MAX => Priority::Urgent,
             _ if bytes > UNQUEUED_BYTES_MAX => Priority::Bulk,
             _ => Priority::Normal,
         };
@@ -124,6 +125,7 @@ impl<R: Runtime> Proposer<R> {
     fn check_allowed_while_corrupt(&self, action: &Action) -> Result<(), ApiError> {
         match action {
             Action::Alarm(_) | Action::Login(_) | Action::LeaseRenew(_) => Ok(()),
+            Action::Consul(consul) if consul.is_renewal() => Ok(()),
             _ => self.member.check_not_corrupt(),
         }
     }

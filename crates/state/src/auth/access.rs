@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Auth, ROOT, grants};
+use super::{Auth, ROOT, Role, grants};
 use crate::LeaseId;
 use crate::error::ApiError;
 use crate::keys::key_range::{End, KeyRange};
@@ -113,6 +113,34 @@ impl Auth {
     }
 }
 
+/// A copy of one caller's rights to keys, for a read that outlasts its access to the store.
+#[derive(Clone)]
+pub struct KeyRights(Option<Vec<Role>>);
+
+impl KeyRights {
+    pub const ALL: Self = Self(None);
+
+    pub fn are_all(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub fn cover(&self, right: Right, range: KeyRange) -> bool {
+        self.0.as_ref().is_none_or(|roles| roles_cover(roles.iter(), right, range))
+    }
+}
+
+impl Auth {
+    /// The caller's rights as they are while auth is on. Fails if the caller is not logged in.
+    pub(crate) fn key_rights(&self, identity: &Identity) -> Result<KeyRights, ApiError> {
+        let copies = |names: &BTreeSet<String>| names.iter().filter_map(|name| self.roles.get(name)).cloned().collect();
+        Ok(KeyRights(self.roles_of(identity)?.map(copies)))
+    }
+}
+
+fn roles_cover<'a>(roles: impl Iterator<Item = &'a Role> + Clone, right: Right, range: KeyRange) -> bool {
+    grants::cover(roles.map(|role| if right == Right::Read { &role.readable } else { &role.writable }), range)
+}
+
 fn allow_if(allowed: bool) -> Result<(), ApiError> {
     if allowed { Ok(()) } else { Err(ApiError::PermissionDenied) }
 }
@@ -130,9 +158,7 @@ impl Access<'_> {
     /// Checks that the caller has `right` to every key that `range` could contain, whether or not the key exists.
     pub fn check_keys(&self, right: Right, range: KeyRange) -> Result<(), ApiError> {
         let Some(names) = self.roles else { return Ok(()) };
-        let roles = names.iter().filter_map(|name| self.auth.roles.get(name));
-        let all = roles.map(|role| if right == Right::Read { &role.readable } else { &role.writable });
-        allow_if(grants::cover(all, range))
+        allow_if(roles_cover(names.iter().filter_map(|name| self.auth.roles.get(name)), right, range))
     }
 
     /// Checks that the caller has `right` to all keys of the lease, which is what gives access to a lease.
@@ -155,13 +181,15 @@ impl Access<'_> {
         leases.into_iter().try_for_each(|id| self.check_lease(Right::Write, id))
     }
 
-    /// Checks that the caller may make a command. All but puts, deletes, transactions and lease commands need root.
+    /// Checks that the caller may make a command. A kind of command that is not named here needs root.
     pub fn check_action(&self, action: &Action) -> Result<(), ApiError> {
         match action {
             Action::Put(put) => self.check_put(put).and_then(|()| self.check_lease(Right::Write, put.lease())),
             Action::DeleteRange(delete) => self.check_delete(delete),
             Action::Txn(txn) => self.check_txn(txn),
             Action::LeaseGrant(_) => Ok(()),
+            // These rights depend on the section, which checks them itself.
+            Action::Consul(_) => Ok(()),
             Action::LeaseRevoke(revoke) => self.check_lease(Right::Write, LeaseId(revoke.id)),
             Action::LeaseRenew(renew) => self.check_lease(Right::Write, LeaseId(renew.id)),
             _ => self.check_privilege(Privilege::Root),

@@ -15,7 +15,7 @@ use bytes::Bytes;
 use imbl::OrdMap;
 use quorate_log::proto::raft::LogId;
 
-pub use self::access::{Access, Logins, Privilege, Right};
+pub use self::access::{Access, KeyRights, Logins, Privilege, Right};
 use self::grants::Grants;
 use self::image::{AuthImage, AuthLoader};
 use crate::command::Response;

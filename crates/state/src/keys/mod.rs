@@ -67,6 +67,8 @@ pub struct Keys {
     compacted_changes: u64,
     /// The bytes that the live keys take in a snapshot's index.
     key_row_bytes: u64,
+    /// The keys of the service registry that the current command has changed.
+    registry_changes: Vec<Bytes>,
     /// Keys written since this section was loaded. It serves metrics, and is not replicated.
     pub puts_applied: u64,
     /// Keys deleted since this section was loaded. It serves metrics, and is not replicated.
@@ -86,6 +88,10 @@ impl Keys {
     /// The total bytes that all compactions so far have freed.
     pub fn freed_bytes(&self) -> u64 {
         self.space.freed_bytes
+    }
+
+    pub(crate) fn take_registry_changes(&mut self) -> Vec<Bytes> {
+        std::mem::take(&mut self.registry_changes)
     }
 
     pub(crate) fn relocate(&mut self, entries: &[LogEntry]) {

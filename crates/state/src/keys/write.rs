@@ -8,6 +8,7 @@ use super::key_range::{Key, KeyRange};
 use super::space::key_row_bytes;
 use super::{CHANGE_OVERHEAD_BYTES, Keys, StoredChange, size_of};
 use crate::Revision;
+use crate::discovery::registry;
 use crate::error::{ApiError, StoreError};
 use crate::leases::Leases;
 use crate::proto::etcd::{
@@ -85,6 +86,20 @@ impl Keys {
         keys.into_iter().for_each(|key| self.delete(key, revision, leases));
     }
 
+    /// Puts each key that has a value and deletes the others, which must exist, in one revision.
+    pub(crate) fn write_all(&mut self, writes: Vec<(Bytes, Option<Bytes>)>, leases: &mut Leases) -> Result<(), Damage> {
+        let revision = self.view.revision + 1;
+        for (key, value) in writes {
+            match value {
+                Some(value) => {
+                    _ = self.put(&PutRequest { key, value, ..PutRequest::default() }, revision, false, leases)?
+                }
+                None => self.delete(key[..].into(), revision, leases),
+            }
+        }
+        Ok(())
+    }
+
     fn delete(&mut self, key: Key, revision: Revision, leases: &mut Leases) {
         let deletion = Version { mod_revision: revision, ..Version::default() };
         self.record(Bytes::from_owner(key.clone()), Bytes::new(), leases, |_| deletion);
@@ -102,6 +117,9 @@ impl Keys {
             after = Version { change, value_bytes, ..next(latest.filter(Version::is_alive)) };
             after
         });
+        if key.starts_with(registry::PREFIX.as_bytes()) {
+            self.registry_changes.push(key.clone());
+        }
         leases.move_key(&key, before.lease, after.lease);
 
         match (before.is_alive(), after.is_alive()) {

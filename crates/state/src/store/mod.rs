@@ -5,6 +5,7 @@ pub mod import;
 mod mapping;
 mod quota;
 mod recovery;
+mod registry;
 
 #[cfg(test)]
 mod tests;
@@ -27,18 +28,23 @@ impl Store {
     pub fn apply(&mut self, command: &Command, has_waiting_client: bool) -> Result<Response, StoreError> {
         let action = command.action.as_ref().ok_or(ApiError::Invalid("unknown command"))?;
         self.keys.sweep_deletions();
+        self.consul.begin_command();
+        let (nobody, had_catalog) = (Identity::default(), self.consul.view().has_begun());
+        let caller = command.caller.as_ref().unwrap_or(&nobody);
         if self.auth.is_enabled() {
-            self.access(command.caller.as_ref().unwrap_or(&Identity::default()))?.check_action(action)?;
+            self.access(caller)?.check_action(action)?;
         }
         let is_corrupt = self.alarms.stops_all();
         if is_corrupt && !action.applies_while_corrupt() {
             return Err(ApiError::Corrupt.into());
         }
         let is_within_quota = self.check_quota(command, action)?;
-        let response = self.route(action, Context { has_waiting_client, is_within_quota, is_corrupt })?;
+        let response = self.route(action, caller, Context { has_waiting_client, is_within_quota, is_corrupt })?;
         for lease in self.leases.take_ended() {
             self.keys.delete_all(lease.keys, &mut self.leases);
         }
+        self.reconcile_registry(had_catalog)?;
+        self.consul.finish_command();
         self.clear_nospace_if_under_quota(command.quota_bytes);
         Ok(response.with_header(self.view().header()))
     }

@@ -154,6 +154,7 @@ impl ValueKind {
             elapsed_ms: elapsed as u64,
             renewals_seen: seen as u64,
             znode_renewals_seen: 0,
+            consul_renewals_seen: 0,
         });
         let ttl = self.or_extreme(prop_oneof![9 => 0..3i64, 1 => 9_000_000_000..9_000_000_002i64]);
         prop_oneof![

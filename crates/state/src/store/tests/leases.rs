@@ -15,7 +15,7 @@ fn many_leases_that_run_out_together_end_over_several_steps() {
         store.apply(&command(Action::LeaseGrant(LeaseGrantRequest { id, ttl: 1 })), false).unwrap();
     }
     let after_steps = [0, 500, 500, 1, 0, 0].map(|elapsed_ms| {
-        let step = ClockStep { elapsed_ms, renewals_seen: 2500, znode_renewals_seen: 0 };
+        let step = ClockStep { elapsed_ms, renewals_seen: 2500, znode_renewals_seen: 0, consul_renewals_seen: 0 };
         store.apply(&command(Action::ClockStep(step)), false).unwrap();
         (store.leases().len(), store.plan_step().1 == crate::section::StepNeeded::Now)
     });

@@ -152,7 +152,12 @@ fn no_session_ends_while_members_disagree() {
     };
     store.apply(&command(connect(true).into()), false).unwrap();
     for (action, sessions_left) in [(AlarmAction::Activate, 1), (AlarmAction::Deactivate, 0)] {
-        let step = Action::ClockStep(ClockStep { elapsed_ms: 500, renewals_seen: 0, znode_renewals_seen: 1 });
+        let step = Action::ClockStep(ClockStep {
+            elapsed_ms: 500,
+            renewals_seen: 0,
+            znode_renewals_seen: 1,
+            consul_renewals_seen: 0,
+        });
         [alarm(action)]
             .into_iter()
             .chain(vec![step; 200])
