@@ -8,7 +8,7 @@ use crate::proto::consul::{Check, CheckResult, Status, TimerKey, UpdateCheck};
 /// How long a new output is held back while the status stays the same, since it would wake every blocking query.
 const OUTPUT_DELAY_MS: u64 = 5 * 60_000;
 /// A longer output is cut off.
-const OUTPUT_BYTES_MAX: usize = 4 << 10;
+pub const OUTPUT_BYTES_MAX: usize = 4 << 10;
 
 fn timer_of(kind: Kind, node: &NodeName, id: &str) -> TimerKey {
     TimerKey { kind: kind.into(), datacenter: node.datacenter.clone(), node: node.name.clone(), id: id.to_owned() }

@@ -23,10 +23,11 @@ pub mod waiting;
 
 use std::collections::BTreeSet;
 
+pub use self::checks::OUTPUT_BYTES_MAX;
 use self::image::{ConsulImage, ConsulLoader};
 pub use self::keys::{KEY_BYTES_MAX, KeyResult, OperationFailure, TxnOutcome, VALUE_BYTES_MAX};
 pub use self::refusal::Refusal;
-pub use self::registration::{MEMBERS_SERVICE, NODE_CHECK, NODE_TTL, SERVICE_MAINTENANCE_PREFIX};
+pub use self::registration::{MEMBERS_SERVICE, NODE_CHECK, NODE_MAINTENANCE, NODE_TTL, SERVICE_MAINTENANCE_PREFIX};
 pub use self::rights::{KEYS_PREFIX, NODES_PREFIX, Rights};
 pub use self::view::View;
 use crate::auth::Auth;

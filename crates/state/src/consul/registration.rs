@@ -19,6 +19,7 @@ pub const NODE_TTL: Duration = Duration::from_secs(10);
 const NODE_REMOVAL_MS: u64 = 72 * 3_600_000;
 /// The service that each member with the listener is an instance of.
 pub const MEMBERS_SERVICE: &str = "consul";
+pub const NODE_MAINTENANCE: &str = "_node_maintenance";
 pub const SERVICE_MAINTENANCE_PREFIX: &str = "_service_maintenance:";
 const NODE_BYTES_MAX: usize = 8 << 10;
 const SERVICE_BYTES_MAX: usize = 16 << 10;
@@ -56,6 +57,22 @@ fn check_not_own(entry: Option<&NodeEntry>, check_id: &str) -> Result<(), Refusa
     check_not_copied(Some(entry), &check.service_id)
 }
 
+fn check_agent_has_service(entry: Option<&NodeEntry>, id: &str) -> Result<(), Refusal> {
+    let service = entry.and_then(|entry| entry.service(id)).filter(|service| service.by_agent);
+    service.map(drop).ok_or_else(|| Refusal::not_found(format!("Unknown service ID {id:?}")))
+}
+
+/// Maintenance may be ended even if it has not begun.
+fn check_agent_has_check(entry: Option<&NodeEntry>, id: &str) -> Result<(), Refusal> {
+    match id.strip_prefix(SERVICE_MAINTENANCE_PREFIX) {
+        _ if id == NODE_MAINTENANCE || entry.and_then(|entry| entry.check(id)).is_some_and(|check| check.by_agent) => {
+            Ok(())
+        }
+        Some(service_id) => check_agent_has_service(entry, service_id),
+        None => Err(Refusal::not_found(format!("Unknown check ID {id:?}"))),
+    }
+}
+
 impl Node {
     /// Whether a member or an agent stands behind the node.
     pub fn reports(&self) -> bool {
@@ -79,7 +96,11 @@ impl View {
         entry.and_then(|entry| entry.check(NODE_CHECK)).is_some_and(|check| check.status() == Status::Passing)
     }
 
-    fn check_registration(&self, name: &NodeName, Register { service, checks, .. }: &Register) -> Result<(), Refusal> {
+    fn check_registration(
+        &self,
+        name: &NodeName,
+        Register { service, checks, by_agent, .. }: &Register,
+    ) -> Result<(), Refusal> {
         let entry = self.catalog.named(name);
         let has_service = |id: &str| entry.is_some_and(|entry| entry.service(id).is_some());
         if let Some(service) = service {
@@ -94,7 +115,10 @@ impl View {
             if check.id.is_empty() {
                 return Err(Refusal::failed("Must provide check ID or name"));
             } else if !of.is_empty() && !has_service(of) && service.as_ref().is_none_or(|service| service.id != *of) {
-                return Err(Refusal::failed("failed inserting check: Missing service registration"));
+                return Err(match by_agent {
+                    true => Refusal::not_found(format!("ServiceID {of:?} does not exist")),
+                    false => Refusal::failed("failed inserting check: Missing service registration"),
+                });
             }
             check_size("check", check, CHECK_BYTES_MAX)?;
             check_not_copied(entry, of).and_then(|()| check_not_own(entry, &check.id))?;
@@ -114,7 +138,10 @@ impl Consul {
         self.view.check_registration(&name, register)?;
         self.view.node_after(register).into_iter().for_each(|node| self.put_node(node));
         if let Some(service) = &register.service {
-            self.put_service(&name, Service { registry_key: String::new(), ..service.clone() });
+            // A service stays its agent's if its tags are overridden through the catalog.
+            let old = self.view.catalog.named(&name).and_then(|entry| entry.service(&service.id));
+            let by_agent = service.by_agent || old.is_some_and(|old| old.by_agent);
+            self.put_service(&name, Service { registry_key: String::new(), by_agent, ..service.clone() });
             let is_kept =
                 |id: &str| id.starts_with(SERVICE_MAINTENANCE_PREFIX) || register.checks.iter().any(|new| new.id == id);
             for id in self.check_ids_of(&name, &service.id) {
@@ -143,18 +170,16 @@ impl Consul {
         let name = NodeName::new(datacenter, node);
         let entry = self.view.catalog.named(&name);
         if !service_id.is_empty() {
-            if *must_exist && entry.is_none_or(|entry| entry.service(service_id).is_none()) {
-                return Err(Refusal::not_found(format!("Unknown service ID {service_id:?}")));
-            }
             check_not_copied(entry, service_id)?;
+            must_exist.then(|| check_agent_has_service(entry, service_id)).transpose()?;
             self.remove_service(&name, service_id);
         } else if !check_id.is_empty() {
-            if *must_exist && entry.is_none_or(|entry| entry.check(check_id).is_none()) {
-                return Err(Refusal::not_found(format!("Unknown check ID {check_id:?}")));
-            }
             check_not_own(entry, check_id)?;
+            must_exist.then(|| check_agent_has_check(entry, check_id)).transpose()?;
             self.remove_check(&name, check_id);
-        } else {
+        } else if *must_exist && !entry.is_some_and(|entry| entry.node().reports()) {
+            return Err(Refusal::failed(format!("agent: No node found with name '{node}'")));
+        } else if !*must_exist || entry.is_some_and(|entry| !self.view.is_alive(entry.node())) {
             self.remove_node(&name);
         }
         self.remove_node_if_unused(&name);

@@ -56,6 +56,17 @@ impl Query {
             self.filled("wait").map(units::duration).transpose().map_err(|_| Refusal::bad("Invalid wait time"))?;
         let wait = wait.filter(|wait| !wait.is_zero()).unwrap_or(WAIT_DEFAULT).min(WAIT_MAX);
         let index = self.filled("index").map(str::parse).transpose().map_err(|_| Refusal::bad("Invalid index"))?;
+        // The `ContentHash` of /v1/agent/service/ID is an index too.
+        let index = index.or_else(|| u64::from_str_radix(self.get("hash")?, 16).ok());
         Ok(index.filter(|&index| index > 0).map(|index| Blocking { index, wait }))
+    }
+}
+
+/// Reads true or false in the ways that Go writes them.
+pub fn parse_flag(text: &str) -> Option<bool> {
+    match text {
+        "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
+        "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),
+        _ => None,
     }
 }
