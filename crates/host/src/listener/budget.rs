@@ -39,6 +39,11 @@ impl Budget {
         let clients = (limit - OWN_USE - peers - metrics).min(memory::budgets().connections());
         Ok(Self { clients, peers, metrics })
     }
+
+    /// Keeps `descriptors` from the clients for another use, but leaves them at least half of theirs.
+    pub fn keeping(self, descriptors: usize) -> Self {
+        Self { clients: self.clients - descriptors.min(self.clients / 2), ..self }
+    }
 }
 
 fn descriptor_limit() -> io::Result<libc::rlimit> {

@@ -12,20 +12,13 @@ use quorate_state::zookeeper::wire::{Read, Reply, Request};
 use quorate_state::zookeeper::{Code, Zxid, copy, path};
 
 use super::{Connection, unreadable};
+use crate::import::Stage;
 use crate::{Client, Error};
 
 /// How many znodes are read from the source at once.
 const WINDOW: usize = 64;
 /// The limit on rounds of copying. Each round copies what has changed during the one before.
 const ROUNDS_MAX: usize = 3;
-
-/// The phase of an import, for progress reports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    Reading,
-    Writing,
-    Verifying,
-}
 
 /// The summary of a finished import.
 #[derive(Debug)]

@@ -109,6 +109,11 @@ impl<R: Runtime> Agent<R> {
         self.shared.published.wait_until(|published| published.has_tried).await;
     }
 
+    /// Resolves once the host has been registered, which shows that no other agent has its name.
+    pub async fn holds_name(&self) {
+        self.shared.published.wait_until(|published| published.has_registered).await;
+    }
+
     /// Makes [`run`](Self::run) stop all instances, and waits until it has. Their placements stay on this host.
     pub async fn stop_instances(&self) {
         self.shared.is_closing.update(|is_closing| *is_closing = true);
