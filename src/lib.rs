@@ -24,6 +24,9 @@ mod auth;
 pub mod bootstrap;
 #[cfg(feature = "member")]
 #[doc(hidden)]
+pub mod consul;
+#[cfg(feature = "member")]
+#[doc(hidden)]
 pub mod discovery;
 #[cfg(feature = "member")]
 #[doc(hidden)]

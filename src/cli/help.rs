@@ -32,6 +32,8 @@ quorate snapshot save backup.db
 quorate snapshot restore backup.db --data-dir restored
 quorate zk import zk://10.0.0.1,10.0.0.2
 quorate zk bench zk://127.0.0.1:2181 --writes 50
+quorate consul token create traefik --description edge
+quorate consul import http://10.0.0.1:8500
 quorate bench put
 quorate completions bash";
 const FIRST_STEPS: [&str; 3] = ["dev", "put", "status"];

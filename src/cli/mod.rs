@@ -4,11 +4,13 @@ pub mod backup;
 mod bench;
 pub mod cluster;
 pub mod connection;
+mod consul;
 mod discovery;
 mod gateway;
 mod help;
 mod keys;
 mod locks;
+mod meter;
 mod output;
 mod process;
 mod proxy;
@@ -86,6 +88,8 @@ enum Command {
     /// Move in from ZooKeeper, or measure a server of its protocol
     #[command(subcommand)]
     Zk(Box<zookeeper::Zk>),
+    /// Manage the tokens of Consul's API, or move in from Consul
+    Consul(Box<consul::Consul>),
     /// Load any server of the etcd API, and print its rate and latencies
     Bench(bench::Bench),
     /// Print a script that completes these commands in a shell
@@ -163,6 +167,7 @@ async fn run() -> Result<(), Failure> {
         Some(Command::Inspect(inspect)) => inspect.run(),
         Some(Command::Completions(completions)) => completions.run(Arguments::command()),
         Some(Command::Zk(zk)) => zk.run().await,
+        Some(Command::Consul(consul)) => consul.run().await,
     }
 }
 

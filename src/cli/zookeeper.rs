@@ -2,25 +2,21 @@
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use parking_lot::Mutex;
 use quorate::bench::zookeeper::Load;
 use quorate::client::Detector;
 use quorate::flags::{Failure, duration, key_pair};
 use quorate_host::tls::{ClientTlsSettings, Trust};
 use quorate_remote::zookeeper::Client;
-use quorate_remote::zookeeper::import::{Imported, Importer, Stage};
+use quorate_remote::zookeeper::import::{Imported, Importer};
 
 use super::connection::endpoints::Endpoints;
+use super::meter::Meter;
 use super::output::Output;
 
 const SESSION_TIMEOUT: Duration = Duration::from_secs(40);
-const TEMPLATE: &str = "{msg:9} {wide_bar} {pos}/{len} znodes";
-/// The time between two lines of progress, when there is no terminal for a progress bar.
-const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Subcommand)]
 pub enum Zk {
@@ -123,7 +119,7 @@ impl Source {
 
 impl Import {
     async fn run(self) -> Result<(), Failure> {
-        let (source, target, meter) = (self.source.client()?, self.endpoints.client().await?, Meter::new());
+        let (source, target, meter) = (self.source.client()?, self.endpoints.client().await?, Meter::of("znodes"));
         let progress = |stage, done, total| meter.show(stage, done, total);
         let importer = Importer {
             source: &source,
@@ -163,39 +159,5 @@ impl Bench {
             eprintln!("note: the znodes are left under {home}");
         }
         Ok(self.output.print(|| serde_json::json!({ "per_second": rate }), [format!("{rate:.0} requests a second")])?)
-    }
-}
-
-struct Meter {
-    bar: ProgressBar,
-    last_line: Mutex<Option<(Stage, Instant)>>,
-}
-
-impl Meter {
-    fn new() -> Self {
-        let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
-        Self {
-            bar: ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear),
-            last_line: Mutex::default(),
-        }
-    }
-
-    fn show(&self, stage: Stage, done: usize, total: usize) {
-        let activity = match stage {
-            Stage::Reading => "reading",
-            Stage::Writing => "writing",
-            Stage::Verifying => "checking",
-        };
-        self.bar.set_message(activity);
-        self.bar.set_length(total as u64);
-        self.bar.set_position(done as u64);
-        let mut last = self.last_line.lock();
-        if self.bar.is_hidden()
-            && total > 0
-            && last.is_none_or(|(was, at)| was != stage || at.elapsed() > LINE_INTERVAL)
-        {
-            eprintln!("{activity} {done}/{total} znodes");
-            *last = Some((stage, Instant::now()));
-        }
     }
 }

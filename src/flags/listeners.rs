@@ -30,6 +30,9 @@ pub struct ListenerFlags {
     /// Further places that serve only metrics and health checks
     #[arg(long, value_name = "URLS")]
     listen_metrics_urls: Option<List<Url>>,
+    /// Serve Consul's HTTP API here, as the node --name. With https, it has the TLS of the client ports
+    #[arg(long, value_name = "URLS")]
+    listen_consul_urls: Option<List<Url>>,
     /// Answer DNS queries for services here, over UDP and TCP. Whoever reaches the port can read the registry
     #[arg(long, value_name = "HOST:PORT", value_parser = socket_address)]
     listen_dns: Option<SocketAddr>,
@@ -50,12 +53,8 @@ pub struct ListenerFlags {
     /// Set SO_REUSEPORT, so that another process can hold the same ports
     #[arg(long)]
     socket_reuse_port: bool,
-    /// The origins whose web pages may send requests, or * [default: none]
-    #[arg(long, value_name = "ORIGINS")]
-    cors: Option<List<String>>,
-    /// The only names by which HTTP requests may address a client port that has no TLS, or *
-    #[arg(long, value_name = "HOSTS")]
-    host_whitelist: Option<List<String>>,
+    #[command(flatten)]
+    browsers: BrowserFlags,
     /// Serve the API as JSON under /v3/
     #[arg(long, default_value = "true")]
     enable_grpc_gateway: bool,
@@ -73,13 +72,10 @@ impl ListenerFlags {
         if self.listen_client_urls.is_empty() || self.listen_peer_urls.is_empty() {
             return Err("--listen-client-urls and --listen-peer-urls each need a URL".to_owned());
         }
-        let cors = self.cors.as_deref().unwrap_or_default();
-        if let Some(origin) = cors.iter().find(|origin| *origin != "*" && !origin.contains("://")) {
-            return Err(format!("in --cors, {origin:?} is not an origin such as https://host:port"));
-        }
         Ok(NetworkConfig {
             client_http_urls: self.listen_client_http_urls.as_deref().unwrap_or_default().to_vec(),
             metrics_urls: self.listen_metrics_urls.as_deref().unwrap_or_default().to_vec(),
+            consul_urls: self.listen_consul_urls.as_deref().unwrap_or_default().to_vec(),
             dns: self.listen_dns.map(|address| DnsConfig {
                 address,
                 domain: self.dns_domain.clone(),
@@ -93,15 +89,34 @@ impl ListenerFlags {
                 ..PeerConfig::plain(self.listen_peer_urls.to_vec())
             },
             http: http::Settings {
-                cors: cors.to_vec(),
-                host_whitelist: self.host_whitelist.as_deref().unwrap_or_default().to_vec(),
                 gateway: self.enable_grpc_gateway,
                 console: self.enable_console,
                 pprof: self.enable_pprof,
-                embedder_routes: Vec::new(),
+                ..self.browsers.to_settings()?
             },
             ..NetworkConfig::plain(self.listen_client_urls.to_vec(), self.listen_peer_urls.to_vec())
         })
+    }
+}
+
+#[derive(Args)]
+pub struct BrowserFlags {
+    /// The origins whose web pages may send requests, or * [default: none]
+    #[arg(long, value_name = "ORIGINS")]
+    cors: Option<List<String>>,
+    /// The only names by which HTTP requests may address a client port that has no TLS, or *
+    #[arg(long, value_name = "HOSTS")]
+    host_whitelist: Option<List<String>>,
+}
+
+impl BrowserFlags {
+    pub fn to_settings(&self) -> Result<http::Settings, String> {
+        let [cors, host_whitelist] =
+            [&self.cors, &self.host_whitelist].map(|list| list.as_deref().unwrap_or_default().to_vec());
+        if let Some(origin) = cors.iter().find(|origin| *origin != "*" && !origin.contains("://")) {
+            return Err(format!("in --cors, {origin:?} is not an origin such as https://host:port"));
+        }
+        Ok(http::Settings { cors, host_whitelist, ..http::Settings::default() })
     }
 }
 

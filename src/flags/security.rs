@@ -130,10 +130,10 @@ impl SecurityFlags {
     pub fn apply(self, network: &mut NetworkConfig, data_dir: &Path, notes: &mut Notes) -> Result<(), String> {
         let items = |list: Option<List<String>>| list.map(|list| list.0).unwrap_or_default();
         let has_tls = |urls: &[Url]| urls.iter().any(|url| url.tls);
-        let clients_have_tls =
-            [&network.client_urls, &network.client_http_urls, &network.zookeeper_urls, &network.metrics_urls]
-                .into_iter()
-                .any(|urls| has_tls(urls));
+        let client_urls =
+            [&network.client_urls[..], &network.client_http_urls, &network.zookeeper_urls, &network.consul_urls]
+                .concat();
+        let clients_have_tls = has_tls(&client_urls) || has_tls(&network.metrics_urls);
         let peers_have_tls = has_tls(&network.peers.urls);
         let protocols = match self.protocols.with_suites(&items(self.cipher_suites), notes) {
             Err(problem) if !clients_have_tls && !peers_have_tls => {
@@ -197,7 +197,6 @@ impl SecurityFlags {
         };
 
         let common = Common { data_dir, protocols, validity_years: self.self_signed_cert_validity };
-        let client_urls = [&network.client_urls[..], &network.client_http_urls, &network.zookeeper_urls].concat();
         clients.warn_of_plain(&client_urls, notes);
         peers.warn_of_plain(&network.peers.urls, notes);
         network.client_tls = clients.accepting(&[&client_urls[..], &network.metrics_urls].concat(), &common, notes)?;

@@ -2,6 +2,8 @@
 //!
 //! A page can post to any address, so withholding the response is not enough: the request must not run. A page can also
 //! point its own name at this machine (DNS rebinding), and then its reads carry no origin, only that name as the host.
+//!
+//! The HTTP probe of a Consul check is alike: a stranger chooses the request, and a trusted address sends it.
 
 use std::net::IpAddr;
 
@@ -10,26 +12,31 @@ use http::header::{
     VARY,
 };
 use http::uri::Authority;
-use http::{HeaderMap, HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
+use quorate_host::grpc::is_grpc;
 use quorate_host::listener::Request;
 
 use super::{ListenerKind, Settings};
 
 const ANY: &str = "*";
+/// Every HTTP probe has this header, whatever its check says.
+pub const PROBE_HEADER: HeaderName = HeaderName::from_static("quorate-probe");
 
-/// Why a request's `Origin` or `Host` was refused.
+/// Why a request was refused.
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error("requests from the origin {0:?} are refused; name it in --cors to allow them")]
     Origin(HeaderValue),
     #[error("requests for the host {0:?} are refused; name it in --host-whitelist, or use TLS")]
     Host(String),
+    #[error("a health check may only make a plain GET or HEAD request here")]
+    Probe,
 }
 
 impl Refusal {
     pub fn status(&self) -> StatusCode {
         match self {
-            Self::Origin(_) => StatusCode::FORBIDDEN,
+            Self::Origin(_) | Self::Probe => StatusCode::FORBIDDEN,
             Self::Host(_) => StatusCode::MISDIRECTED_REQUEST,
         }
     }
@@ -41,6 +48,10 @@ pub fn admit(
     listener_kind: ListenerKind,
     request: &Request,
 ) -> Result<Option<HeaderValue>, Refusal> {
+    let only_reads = || matches!(*request.method(), Method::GET | Method::HEAD) && !is_grpc(request);
+    if request.headers().contains_key(PROBE_HEADER) && !only_reads() {
+        return Err(Refusal::Probe);
+    }
     let host = host_of(request);
     if !accepts_host(&settings.host_whitelist, listener_kind, &host, request.headers()) {
         return Err(Refusal::Host(host));

@@ -79,6 +79,7 @@ impl Application for NodeApplication {
             certificates: Some(Arc::new(self.network.certificates())),
             exposure: self.network.exposure(),
             dns: self.network.dns.clone(),
+            serves_consul: !self.network.consul_urls.is_empty(),
             ..self.node.clone()
         };
         Node::start(node, engine, disk, transport).await
@@ -112,6 +113,7 @@ impl Application for NodeApplication {
             .zookeeper
             .iter()
             .try_for_each(|port| crate::zookeeper::serve(&connections.clients, port, node.clone()))?;
+        crate::consul::member::serve(&connections.clients, &ports.consul, &settings, node, workers)?;
         ports.dns.iter().zip(node.dns.clone()).try_for_each(|(port, dns)| port.serve(dns, workers))?;
         Ok(connections)
     }

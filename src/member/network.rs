@@ -10,6 +10,7 @@ use quorate_host::workers::Spawner;
 use quorate_log::url::{Location, Url};
 use quorate_node::Exposure;
 use quorate_node::discovery::DnsConfig;
+use quorate_remote::consul::PROBES_MAX;
 
 use super::certificates::CertificateFiles;
 use crate::discovery::dns::DnsPort;
@@ -23,9 +24,10 @@ pub struct NetworkConfig {
     pub client_http_urls: Vec<Url>,
     pub metrics_urls: Vec<Url>,
     pub zookeeper_urls: Vec<Url>,
+    pub consul_urls: Vec<Url>,
     pub peers: PeerConfig,
     pub dns: Option<DnsConfig>,
-    /// The TLS settings of the client ports, which also cover the ports for metrics and ZooKeeper.
+    /// The TLS settings of the client ports, which also cover the ports for metrics, ZooKeeper and Consul.
     pub client_tls: Option<ServerTlsSettings>,
     pub client_tuning: ListenerSettings,
     pub http: http::Settings,
@@ -39,6 +41,7 @@ impl NetworkConfig {
             client_http_urls: Vec::new(),
             metrics_urls: Vec::new(),
             zookeeper_urls: Vec::new(),
+            consul_urls: Vec::new(),
             peers: PeerConfig::plain(peer_urls),
             dns: None,
             client_tls: None,
@@ -47,6 +50,7 @@ impl NetworkConfig {
         }
     }
 
+    /// Who can reach the ports on which a service spec can be written. Those of ZooKeeper and Consul are not among them.
     pub(crate) fn exposure(&self) -> Exposure {
         let is_loopback =
             |location: String| location.to_socket_addrs().is_ok_and(|mut all| all.all(|each| each.ip().is_loopback()));
@@ -80,6 +84,7 @@ pub struct ClientPorts {
     pub client_http: Vec<Port>,
     pub metrics: Vec<Port>,
     pub zookeeper: Vec<Port>,
+    pub consul: Vec<Port>,
     pub dns: Option<DnsPort>,
     pub tls: Option<Arc<Acceptor>>,
     tuning: ListenerSettings,
@@ -105,9 +110,10 @@ impl ClientPorts {
             client_http: bind(&config.client_http_urls)?,
             metrics: bind(&config.metrics_urls)?,
             zookeeper: bind(&config.zookeeper_urls)?,
+            consul: bind(&config.consul_urls)?,
             dns: config.dns.as_ref().map(bind_dns).transpose()?,
             tuning: config.client_tuning,
-            budget,
+            budget: if config.consul_urls.is_empty() { budget } else { budget.keeping(PROBES_MAX) },
         })
     }
 

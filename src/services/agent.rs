@@ -39,6 +39,10 @@ pub struct AgentConfig {
 #[derive(Clone)]
 pub struct LocalAgent {
     pub agent: Agent<Tokio>,
+    pub client: quorate_remote::Client<Tokio>,
+    /// The id of its data folder.
+    pub id: String,
+    pub datacenter: String,
     /// The facts for finding the host's address again, or `None` if the address was given.
     cluster_facts: Option<Arc<ClusterFacts>>,
 }
@@ -88,7 +92,13 @@ impl LocalAgent {
             agent = client.retry_while_unavailable(|| agent.clone().with_trust_check(has_credentials)).await?;
         }
         machine.claim_folder(&host.datacenter).map_err(unusable)?;
-        Ok(Self { agent, cluster_facts: config.address.is_none().then(|| cluster_facts.into()) })
+        Ok(Self {
+            agent,
+            client,
+            id: host.agent.to_string(),
+            datacenter: host.datacenter,
+            cluster_facts: config.address.is_none().then(|| cluster_facts.into()),
+        })
     }
 
     pub async fn run(&self) -> NameInUse {

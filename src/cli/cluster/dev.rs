@@ -28,6 +28,7 @@ use crate::cli::process;
 const MEMBERS: u16 = 3;
 const MILLICORES_MIN: u64 = 4000;
 const DEFAULT_PORT: u16 = 2379;
+const CONSUL_PORT: u16 = 8500;
 
 #[derive(Args)]
 pub struct Dev {
@@ -43,6 +44,9 @@ pub struct Dev {
     /// Serve ZooKeeper's clients here instead [default: port 2181, if that is free and --port is not changed]
     #[arg(long, value_name = "URLS")]
     listen_zk_urls: Option<List<ZkUrl>>,
+    /// Serve Consul's API here [default: port 8500, if that is free and --port is not changed]
+    #[arg(long, value_name = "URLS")]
+    listen_consul_urls: Option<List<Url>>,
     /// Run no agent, and so no services
     #[arg(long)]
     no_agent: bool,
@@ -52,9 +56,9 @@ impl Dev {
     pub async fn run(self) -> Result<(), Failure> {
         LogFlags::errors_only().start()?;
         let stop_signal = process::stop_signal()?;
-        let zookeeper = self.zookeeper_urls();
+        let (zookeeper, consul) = (self.zookeeper_urls(), self.consul_urls());
         let servers = (0..MEMBERS)
-            .map(|member| quorate::member::start(self.config(member, &zookeeper)))
+            .map(|member| quorate::member::start(self.config(member, &zookeeper, &consul)))
             .collect::<Result<Vec<_>, _>>()?;
         let mut agent = None;
         let running = async {
@@ -68,7 +72,7 @@ impl Dev {
                 });
                 agent.insert((prepared, task)).0.agent.registered().await;
             }
-            self.print_welcome(&zookeeper)?;
+            self.print_welcome(&zookeeper, &consul)?;
             Ok::<_, Failure>(select_all(servers.iter().map(|server| Box::pin(server.stopped()))).await.0?)
         };
         let outcome = unless(stop_signal, running).await;
@@ -105,18 +109,27 @@ impl Dev {
         self.listen_dns.unwrap_or((Ipv4Addr::LOCALHOST, self.port + 2 * MEMBERS).into())
     }
 
-    fn zookeeper_urls(&self) -> Vec<Url> {
-        let is_usual_free = || TcpListener::bind((Ipv4Addr::LOCALHOST, ensemble::DEFAULT_PORT)).is_ok();
-        match &self.listen_zk_urls {
-            Some(urls) => urls.iter().map(|url| url.0.clone()).collect(),
-            None if self.port == DEFAULT_PORT && is_usual_free() => {
-                vec![Url::http("127.0.0.1", ensemble::DEFAULT_PORT)]
-            }
-            None => vec![self.url(2 * MEMBERS + 1)],
+    /// The URL of a protocol's usual port, if that is free. A cluster with another `--port` leaves it to the usual one.
+    fn usual_url(&self, port: u16) -> Option<Url> {
+        let is_free = || TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
+        (self.port == DEFAULT_PORT && is_free()).then(|| Url::http("127.0.0.1", port))
+    }
+
+    fn consul_urls(&self) -> Vec<Url> {
+        match &self.listen_consul_urls {
+            Some(urls) => urls.to_vec(),
+            None => self.usual_url(CONSUL_PORT).into_iter().collect(),
         }
     }
 
-    fn config(&self, member: u16, zookeeper: &[Url]) -> MemberConfig {
+    fn zookeeper_urls(&self) -> Vec<Url> {
+        match &self.listen_zk_urls {
+            Some(urls) => urls.iter().map(|url| url.0.clone()).collect(),
+            None => vec![self.usual_url(ensemble::DEFAULT_PORT).unwrap_or_else(|| self.url(2 * MEMBERS + 1))],
+        }
+    }
+
+    fn config(&self, member: u16, zookeeper: &[Url], consul: &[Url]) -> MemberConfig {
         let name = |member: u16| format!("dev{}", member + 1);
         let founders = (0..MEMBERS).map(|member| (name(member), self.url(2 * member + 1).to_string()));
         let cluster = InitialCluster::new("quorate-dev", founders).expect("the ports differ");
@@ -131,6 +144,7 @@ impl Dev {
                     stale_max: quorate_node::discovery::STALE_MAX_DEFAULT,
                 }),
                 zookeeper_urls: if member == 0 { zookeeper.to_vec() } else { Vec::new() },
+                consul_urls: if member == 0 { consul.to_vec() } else { Vec::new() },
                 ..NetworkConfig::plain(vec![self.url(2 * member)], vec![self.url(2 * member + 1)])
             },
             engine: Config {
@@ -141,15 +155,23 @@ impl Dev {
         }
     }
 
-    fn print_welcome(&self, zookeeper: &[Url]) -> std::io::Result<()> {
+    fn print_welcome(&self, zookeeper: &[Url], consul: &[Url]) -> std::io::Result<()> {
         let endpoints: Vec<_> = (0..MEMBERS).map(|member| self.url(2 * member).to_string()).collect();
         let program = std::env::args().next().unwrap_or_else(|| "quorate".to_owned());
         let flag = if self.port == DEFAULT_PORT { String::new() } else { format!(" --endpoints {}", endpoints[0]) };
+        let consul = match consul {
+            [] if self.port == DEFAULT_PORT => {
+                format!("off, since port {CONSUL_PORT} is in use; give --listen-consul-urls")
+            }
+            [] => "off, since --port is changed; give --listen-consul-urls".to_owned(),
+            urls => Vec::from_iter(urls.iter().map(Url::to_string)).join(","),
+        };
         writeln!(
             std::io::stdout(),
             "Three members are ready, with their data in {folder}.\n\n\
              Endpoints: {endpoints}\n\
              ZooKeeper: {zookeeper}\n\
+             Consul:    {consul}\n\
              Console:   {console}/ui\n\n\
              Try, in another terminal:\n  \
              {program} put greeting hello{flag}\n  \

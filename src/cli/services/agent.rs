@@ -3,8 +3,10 @@
 use std::io::Write;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::pin::pin;
 
 use clap::Args;
+use futures_util::future::{Either, select};
 use quorate::flags::log::LogFlags;
 use quorate::flags::{Failure, datacenter, seconds};
 use quorate::services::agent::{AgentConfig, LocalAgent, TTL_SECONDS_DEFAULT};
@@ -15,6 +17,7 @@ use quorate_state::services::spec::Resources;
 use quorate_state::units;
 
 use crate::cli::connection::endpoints::Endpoints;
+use crate::cli::consul::agent::ConsulFlags;
 use crate::cli::process;
 use crate::cli::process::systemd;
 
@@ -55,6 +58,8 @@ pub struct Agent {
     #[arg(long)]
     allow_unauthenticated: bool,
     #[command(flatten)]
+    consul: ConsulFlags,
+    #[command(flatten)]
     endpoints: Endpoints,
     #[command(flatten)]
     log: LogFlags,
@@ -85,8 +90,9 @@ impl Agent {
         self.log.start()?;
         let (name, all) = (self.name.unwrap_or_else(process::host_name), facts::capacity());
         names::host(&name)?;
+        let consul_ports = self.consul.bind()?;
         let config = AgentConfig {
-            name,
+            name: name.clone(),
             data_dir: self.data_dir,
             datacenter: self.datacenter,
             address: self.address,
@@ -102,8 +108,17 @@ impl Agent {
         let running = async {
             let agent = LocalAgent::prepare(config, self.endpoints.builder().await?).await?;
             systemd::notify("READY=1");
-            eprintln!("quorate: {}", agent.run().await);
-            Err(process::Exit(EXIT_NAME_IN_USE).into())
+            let serving_consul = async {
+                let Some(ports) = consul_ports else { return std::future::pending().await };
+                ports.serve(name, agent.clone()).await
+            };
+            match select(pin!(agent.run()), pin!(serving_consul)).await {
+                Either::Left((displaced, _)) => {
+                    eprintln!("quorate: {displaced}");
+                    Err(process::Exit(EXIT_NAME_IN_USE).into())
+                }
+                Either::Right((failure, _)) => Err(failure),
+            }
         };
         unless(process::stop_signal()?, running).await.unwrap_or(Ok(()))
     }

@@ -18,7 +18,7 @@ pub const WATCH: &str = "/grpc.health.v1.Health/Watch";
 type Service = String;
 type ServingStatus = i32;
 
-const SERVING: ServingStatus = 1;
+pub const SERVING: ServingStatus = 1;
 const NOT_SERVING: ServingStatus = 2;
 const SERVICE_UNKNOWN: ServingStatus = 3;
 

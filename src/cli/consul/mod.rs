@@ -1,0 +1,39 @@
+//! `quorate consul`.
+
+pub(crate) mod agent;
+mod import;
+mod tokens;
+
+use clap::{Args, Subcommand};
+use quorate::flags::Failure;
+
+use super::connection::endpoints::Endpoints;
+use super::output::Output;
+
+#[derive(Args)]
+pub struct Consul {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    endpoints: Endpoints,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Make, list and revoke the tokens that Consul's clients send while auth is on
+    #[command(subcommand)]
+    Token(tokens::Action),
+    /// Copy a running Consul's keys and external catalog entries into the cluster, and verify the copy
+    Import(import::Import),
+}
+
+impl Consul {
+    pub async fn run(self) -> Result<(), Failure> {
+        match self.action {
+            Action::Token(action) => action.run(&self.endpoints, self.output).await,
+            Action::Import(import) => import.run(&self.endpoints, self.output).await,
+        }
+    }
+}
