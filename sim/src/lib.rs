@@ -21,6 +21,8 @@ pub mod check;
 pub mod cluster;
 mod comparison;
 #[doc(hidden)]
+pub mod consul;
+#[doc(hidden)]
 pub mod dice;
 #[doc(hidden)]
 pub mod discovery;

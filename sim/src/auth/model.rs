@@ -219,7 +219,7 @@ impl Access<'_> {
             Action::Put(put) => self.check_put(put, keys_of),
             Action::DeleteRange(delete) => self.check_delete(delete),
             Action::Txn(txn) => self.check_txn(txn, keys_of),
-            Action::LeaseGrant(_) => Ok(()),
+            Action::LeaseGrant(_) | Action::Consul(_) => Ok(()),
             Action::LeaseRevoke(revoke) => self.check_lease(revoke.id, keys_of),
             Action::LeaseRenew(renew) => self.check_lease(renew.id, keys_of),
             _ => Err(ApiError::PermissionDenied),
@@ -255,7 +255,7 @@ impl Access<'_> {
 
     /// The least key of a range that no permission covers is its start, or the first key after some permission. So
     /// only those are tried.
-    fn check_keys(&self, needed: Type, key: &[u8], range_end: &[u8]) -> Result<(), ApiError> {
+    pub fn check_keys(&self, needed: Type, key: &[u8], range_end: &[u8]) -> Result<(), ApiError> {
         let roles = self.user.iter().flat_map(|user| &user.roles).filter_map(|role| self.rights.roles.get(role));
         let given =
             Vec::from_iter(roles.flatten().filter(|given| [needed, Type::Readwrite].contains(&given.perm_type())));

@@ -63,6 +63,10 @@ impl AppliedChanges {
         self.changes.iter().map(|(&revision, change)| (revision, change))
     }
 
+    pub fn changes_after(&self, revision: Revision) -> impl Iterator<Item = &Change> {
+        self.changes.range(revision + 1..).map(|(_, change)| change)
+    }
+
     pub fn versions(&self, key: &[u8]) -> &[KeyValue] {
         self.versions.get(key).map_or(&[], Vec::as_slice)
     }

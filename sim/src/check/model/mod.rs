@@ -27,7 +27,7 @@ pub use self::state::{Lease, State};
 use super::applied_changes::{AppliedChanges, Change, LEASE_STEP_MAX};
 use crate::workload::{Answer, steps_of};
 use crate::zookeeper::check;
-use crate::{LeaseId, Revision};
+use crate::{LeaseId, Revision, consul};
 
 /// The documented sizes: of an empty store, and of the overhead that each change or lease adds to its key and value.
 pub const EMPTY_BYTES: u64 = 4096;
@@ -46,6 +46,8 @@ pub struct Logged {
     /// The response, if it says more than the revision.
     pub outcome: Result<Option<Answer>, ApiError>,
     pub revision: Revision,
+    /// What the section of Consul's API has made of the command, if it got there.
+    pub consul: Option<consul::model::Outcome>,
 }
 
 /// What the model has made of the committed log.
@@ -54,6 +56,7 @@ pub struct Replay {
     /// The state before the first command, and after each.
     pub states: Vec<State>,
     pub commands: Vec<Logged>,
+    pub consul_timers: Vec<consul::model::timers::Countdown>,
 }
 
 impl Replay {
@@ -73,6 +76,7 @@ pub struct Model {
     pub state: State,
     pub applied_changes: AppliedChanges,
     znodes: check::model::Timeline,
+    consul: consul::model::Model,
     /// The live keys.
     pub keys: BTreeMap<Bytes, KeyValue>,
     pub renewals: u64,
@@ -82,25 +86,27 @@ pub struct Model {
 impl Default for Model {
     fn default() -> Self {
         let state = State { revision: 1, compacted: -1, size_bytes: EMPTY_BYTES, ..State::default() };
-        let (applied_changes, znodes, keys) = Default::default();
-        Self { state, applied_changes, znodes, keys, renewals: 0, history_bytes: 0 }
+        let (applied_changes, znodes, consul, keys) = Default::default();
+        Self { state, applied_changes, znodes, consul, keys, renewals: 0, history_bytes: 0 }
     }
 }
 
 pub fn truth_of(log: &[(Entry, Duration)]) -> (AppliedChanges, check::model::Timeline, Replay) {
     let mut model = Model::default();
-    let mut replay = Replay { states: vec![model.state.clone()], commands: Vec::new() };
+    let mut replay = Replay { states: vec![model.state.clone()], ..Replay::default() };
     for (entry, at) in log {
         let Some(Payload::Batch(batch)) = &entry.payload else { continue };
-        model.state.at = *at;
+        (model.state.at, model.consul.timers.now) = (*at, *at);
         for encoded in Batch::decode(batch.clone()).expect("members propose sound batches").commands {
             let (length, command) = (encoded.len() as u64, Command::decode(encoded).expect("and sound commands"));
             let outcome = model.run(&command, length);
             let (caller, action) = (command.caller.unwrap_or_default(), command.action.expect("with an action"));
-            replay.commands.push(Logged { at: *at, caller, action, outcome, revision: model.state.revision });
+            let (revision, consul) = (model.state.revision, model.consul.outcome.take());
+            replay.commands.push(Logged { at: *at, caller, action, outcome, revision, consul });
             replay.states.push(model.state.clone());
         }
     }
+    replay.consul_timers = model.consul.timers.countdowns;
     (model.applied_changes, model.znodes, replay)
 }
 
@@ -131,17 +137,21 @@ impl Model {
     /// before a command that adds data, and after any command that succeeds.
     fn execute(&mut self, command: &Command, length: u64) -> Result<Option<Answer>, ApiError> {
         let action = command.action.as_ref().expect("a command has an action");
-        let keys_of = |lease| self.keys_of(lease);
-        self.state.rights.of(&command.caller.clone().unwrap_or_default())?.check_action(action, &keys_of)?;
+        let (keys_of, caller) = (|lease| self.keys_of(lease), command.caller.clone().unwrap_or_default());
+        self.state.rights.of(&caller)?.check_action(action, &keys_of)?;
         let changes_data =
             matches!(action, Action::Put(_) | Action::DeleteRange(_) | Action::Txn(_) | Action::Compact(_))
-                || matches!(action, Action::LeaseGrant(_) | Action::LeaseRevoke(_) | Action::Znodes(_));
+                || matches!(
+                    action,
+                    Action::LeaseGrant(_) | Action::LeaseRevoke(_) | Action::Znodes(_) | Action::Consul(_)
+                );
         if changes_data && self.state.are_all_stopped() {
             return Err(ApiError::Corrupt);
         }
         let grows = match action {
             Action::Txn(txn) => steps_of(txn).into_iter().any(|step| matches!(step, Request::RequestPut(_))),
             Action::Znodes(command) => check::model::adds_data(command),
+            Action::Consul(command) => consul::model::adds_data(command),
             _ => matches!(action, Action::Put(_) | Action::LeaseGrant(_)),
         };
         if grows {
@@ -153,9 +163,35 @@ impl Model {
                 return Err(ApiError::NoSpace);
             }
         }
-        let answer = self.apply(action)?;
+        let revision = self.applied_changes.revision();
+        let answer = self.apply(action, &caller)?;
+        self.reconcile_registry(revision);
         self.clear_nospace(command.quota_bytes);
         Ok(answer)
+    }
+
+    /// Makes the registry and Consul's catalog agree, after a command that began at `revision`.
+    fn reconcile_registry(&mut self, revision: Revision) {
+        let writes = match (self.state.consul.has_begun, self.consul.section.has_begun) {
+            (_, false) => Vec::new(),
+            (false, true) => self.consul.reconcile(self.keys.keys(), &self.keys),
+            (true, true) => {
+                let changes = self.applied_changes.changes_after(revision).flat_map(|change| &change.kvs);
+                self.consul.reconcile(changes.map(|kv| &kv.key), &self.keys)
+            }
+        };
+        let write_all = |draft: &mut Draft| {
+            for (key, record) in writes {
+                match record {
+                    Some(value) => _ = draft.put_alone(&PutRequest { key, value, ..PutRequest::default() })?,
+                    None => draft.delete_key(key),
+                }
+            }
+            Ok(())
+        };
+        self.write(write_all).expect("a record needs no lease");
+        self.consul.finish(&self.state.consul);
+        self.state.consul = self.consul.section.clone();
     }
 
     fn clear_nospace(&mut self, quota_bytes: u64) {
@@ -165,10 +201,11 @@ impl Model {
     }
 
     fn size(&self) -> u64 {
-        EMPTY_BYTES + self.history_bytes + self.state.leases.len() as u64 * OVERHEAD_BYTES + self.znodes.size_bytes()
+        let leases = self.state.leases.len() as u64 * OVERHEAD_BYTES;
+        EMPTY_BYTES + self.history_bytes + leases + self.znodes.size_bytes() + self.consul.size_bytes
     }
 
-    fn apply(&mut self, action: &Action) -> Result<Option<Answer>, ApiError> {
+    fn apply(&mut self, action: &Action, caller: &Identity) -> Result<Option<Answer>, ApiError> {
         match action {
             Action::Put(put) => return self.write(|draft| draft.put_alone(put).map(Answer::Put)).map(Some),
             Action::DeleteRange(delete) => {
@@ -200,12 +237,17 @@ impl Model {
             }
             Action::Auth(auth) => {
                 Arc::make_mut(&mut self.state.rights).change(auth.change.as_ref().expect("a change is named"))?;
+                self.consul.revoke_tokens_without_user(&self.state.rights);
             }
             Action::Skip(skip) => self.skip(skip.wall_clock_ms)?,
             Action::ClockStep(step) => {
                 self.step(*step);
                 self.znodes.step(*step, self.state.at);
+                if !self.state.are_all_stopped() {
+                    self.consul.step(step);
+                }
             }
+            Action::Consul(command) => self.consul.apply(command, &self.state.rights, caller),
             Action::Znodes(command) => self.znodes.apply(command.clone(), self.state.nospace.is_empty(), self.state.at),
             Action::MemberDiffers(differs) => {
                 _ = Arc::make_mut(&mut self.state.corrupt).entry(differs.member).or_default()
@@ -257,6 +299,7 @@ impl Model {
         self.applied_changes.skip_to(skipped.end);
         Arc::make_mut(&mut self.state.skipped).push(skipped);
         Arc::make_mut(&mut self.state.rights).skip(after);
+        self.consul.skip(after);
         if self.keys.keys().any(|key| key.starts_with(PLACEMENTS.as_bytes())) {
             self.write(|draft| draft.put_alone(&PutRequest { key: SKIP.into(), value: mark(), ..Default::default() }))?;
         }

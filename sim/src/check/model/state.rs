@@ -9,6 +9,7 @@ use quorate_state::proto::etcd::alarm_request::AlarmAction;
 use quorate_state::proto::etcd::{AlarmMember, AlarmRequest, AlarmType};
 
 use crate::auth::model::Rights;
+use crate::consul::model::section::Section;
 use crate::{LeaseId, Revision};
 
 #[derive(Clone, PartialEq)]
@@ -34,6 +35,7 @@ pub struct State {
     /// The CORRUPT alarms, likewise.
     pub corrupt: Arc<BTreeMap<u64, bool>>,
     pub rights: Arc<Rights>,
+    pub consul: Arc<Section>,
 }
 
 impl State {
