@@ -1,4 +1,4 @@
-//! Checks that the revisions, zxids and terms that one client sees never fall, even across a loss of data.
+//! Checks that the revisions, zxids, indexes and terms that one client sees never fall, even across a loss of data.
 
 use std::collections::BTreeMap;
 

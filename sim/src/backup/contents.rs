@@ -1,4 +1,5 @@
-//! Checks that a restored cluster has all of a backup's state beside its keys: logins, leases and znodes.
+//! Checks that a restored cluster has all of a backup's state beside its keys: logins, leases, znodes, and
+//! Consul's keys and tokens.
 
 use std::time::Duration;
 
@@ -33,7 +34,16 @@ fn lasting_contents(store: &Store) -> Vec<String> {
         let (acl, data) = (tree.acl(&znode), tree.data(&znode));
         format!("znode {} {} {} {acl:?} {data:?}", znode.czxid, znode.mzxid, znode.version)
     });
-    users.chain(roles).chain(leases).chain(znodes).chain([format!("auth on: {}", auth.is_enabled())]).collect()
+    let consul = store.consul().view();
+    let keys = consul.keys_under("").filter(|entry| !entry.key.starts_with("lock/")).map(|entry| format!("{entry:?}"));
+    let consul = keys.chain(consul.tokens().map(|token| format!("{token:?}")));
+    users
+        .chain(roles)
+        .chain(leases)
+        .chain(znodes)
+        .chain(consul)
+        .chain([format!("auth on: {}", auth.is_enabled())])
+        .collect()
 }
 
 /// Compares a serving member of the restored cluster with `saved`. Returns `None` if the member does not answer.

@@ -1,5 +1,5 @@
 //! Scenarios that lose acknowledged writes on purpose, by a restore or by `--force-new-cluster`. The other checkers
-//! would report that loss, so the client here keeps no history, and only its revisions, zxids and terms are checked.
+//! would report that loss, so the client here keeps no history, and only the numbers that it is given are checked.
 
 mod bbolt;
 pub mod check;
@@ -24,6 +24,7 @@ use quorate_state::backup::restore;
 use quorate_state::backup::restore::{Backup, Files};
 use quorate_state::error::ApiError;
 use quorate_state::keys::requests;
+use quorate_state::proto::consul::KeyOperation;
 use quorate_state::proto::etcd::{PutRequest, RangeRequest, RangeResponse};
 use quorate_state::proto::mvcc::KeyValue;
 use quorate_state::zookeeper::wire::{Hello, Request};
@@ -33,6 +34,7 @@ use self::saved::Saved;
 use crate::cluster::direct_calls::{ask_until_served, persist, root};
 use crate::cluster::link::client_url;
 use crate::cluster::member_hosts::peer_url;
+use crate::consul::requests::{self as consul_requests, Mode, Subject};
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
@@ -42,7 +44,7 @@ use crate::probes::{RECOVERY_MAX, everything};
 use crate::run::plan::{Plan, Setup};
 use crate::run::{Outcome, simulate};
 use crate::zookeeper::SimDial;
-use crate::{Revision, cluster, journal};
+use crate::{Revision, cluster, consul, journal};
 
 const CHECKER: &str = "rising numbers";
 const MEMBERS: usize = 3;
@@ -153,7 +155,7 @@ fn run_scenario(seed: u64, scenario: impl AsyncFnOnce(&mut Client) -> Option<()>
         if scenario(&mut Client::default()).await.is_none() {
             journal::violate("liveness", format!("a member did not serve within {RECOVERY_MAX:?} of a recovery"));
         }
-        journal::with(|journal| (journal.consensus.applied, journal.samples) = Default::default());
+        journal::with(|journal| (journal.consensus.applied, journal.samples, journal.consul) = Default::default());
     })
 }
 
@@ -218,6 +220,12 @@ async fn read(host: Host, revision: Revision) -> Option<Result<RangeResponse, Ap
     ask_until_served(host, read).await
 }
 
+/// The index that Consul's API gives to a read.
+async fn consul_index(host: Host, subject: Subject) -> Option<i64> {
+    let (client, read) = (consul::client::Client::of(host), consul_requests::read(subject, Mode::Default, None));
+    persist(async || Some(client.call(read.clone()).await.answer()?.index as i64).filter(|&index| index > 0)).await
+}
+
 fn judge(verdict: Result<(), String>) {
     verdict.unwrap_or_else(|problem| journal::violate(CHECKER, problem));
 }
@@ -226,7 +234,8 @@ fn judge(verdict: Result<(), String>) {
 struct Client(Numbers);
 
 impl Client {
-    /// Puts the key and opens a ZooKeeper session, and checks the numbers that both get. Returns the put's revision.
+    /// Puts the key, opens a ZooKeeper session and puts a key of Consul's, and checks the numbers that they get. Returns
+    /// the first put's revision.
     async fn write(&mut self, host: Host) -> Option<Revision> {
         let put = async |node: Node<Sim>| {
             node.kv.put(&Caller::default(), PutRequest { key: KEY.into(), ..PutRequest::default() }).await.ok()?.header
@@ -244,13 +253,21 @@ impl Client {
         });
         let zxid = zxid.await?;
         judge(self.0.handle_given("zxid", zxid));
+
+        let (key, value) = (KEY.to_owned(), header.revision.to_string().into());
+        let put = consul_requests::write(KeyOperation { key, value, ..KeyOperation::default() });
+        persist(async || consul::client::Client::of(host).call(put.clone()).await.success().map(drop)).await?;
+        judge(self.0.handle_given("Consul index", consul_index(host, Subject::Key(KEY.to_owned())).await?));
         Some(header.revision)
     }
 
     /// Checks a recovered member: its first read already shows a revision that has skipped ahead, revision `kept` is
-    /// still readable, and revision `lost` reads as compacted.
+    /// still readable, and revision `lost` reads as compacted. Whatever a blocking query of Consul's API is for, it
+    /// finds an index above that of the lost write.
     async fn check_recovered_history(&mut self, host: Host, kept: Revision, lost: Revision) -> Option<()> {
         judge(self.0.handle_shown("revision", read(host, 0).await?.ok()?.header?.revision));
+        let subjects = [Subject::Key(KEY.to_owned()), Subject::Tree("lost/".to_owned()), Subject::Sessions];
+        judge(self.0.handle_given("Consul index", consul_index(host, dice(|dice| dice.pick(&subjects))).await?));
         match (read(host, kept).await?, read(host, lost).await?) {
             (Ok(old), Err(ApiError::Compacted)) if old.kvs.first().is_some_and(|kv| kv.mod_revision == kept) => {}
             reads => judge(Err(format!("the kept revision {kept} and the lost {lost} read as {reads:?}"))),

@@ -23,7 +23,7 @@ use crate::workload::{Answer, Call, Failure, Login, ProxyWatch, Target};
 pub struct Clients;
 
 /// Waits for one message to cross the network. Never resolves if the message is lost.
-async fn cross(from: End, to: End) {
+pub(crate) async fn cross(from: End, to: End) {
     match with(|cluster| cluster.network.client_delay(from, to)) {
         Some(delay) => pause_for(delay).await,
         None => std::future::pending().await,

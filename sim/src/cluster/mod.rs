@@ -31,6 +31,7 @@ use quorate_node::Node;
 use quorate_node::cluster::health::{Check, Unhealthy};
 
 pub use self::clients::Clients;
+pub(crate) use self::clients::cross;
 use self::member_hosts::peer_url;
 pub use self::process::{Launched, Launcher, MemberProcess, launch_member};
 use self::transport::SimTransport;

@@ -10,7 +10,7 @@ use crate::check::{Violation, violation};
 use crate::workload::{Answer, Call, History};
 
 /// How late a lease may expire. Its renewal and its expiry each wait for a step of the lease clock to commit.
-const LATENESS_MAX: Duration = Duration::from_millis(1500);
+pub(crate) const LATENESS_MAX: Duration = Duration::from_millis(1500);
 
 /// The clock errors and the fault-free period of a run, which bound when a lease or session may expire.
 #[derive(Clone, Debug, Default)]

@@ -4,6 +4,7 @@ use quorate_remote::zookeeper::Incoming;
 
 use crate::check::applied_changes::AppliedChanges;
 use crate::check::members::Members;
+use crate::consul::record::is_own_record;
 use crate::journal::{Coverage, Path};
 use crate::workload::{Answer, Failure, History};
 
@@ -58,7 +59,8 @@ pub fn count_client_paths(history: &History, applied_changes: &AppliedChanges, c
         history.operations.iter().filter(|op| matches!(op.call, crate::workload::Call::Revoke(_))).count();
     let leases_ended =
         kvs().filter(|kv| kv.version == 0 && kv.key.starts_with(b"l/") && !kv.key.ends_with(b"spare")).count();
-    let entries = || kvs().filter(|kv| kv.version == 1 && kv.key.starts_with(b"/quorate/registry/")).map(|kv| &kv.key);
+    let created = || kvs().filter(|kv| kv.version == 1).map(|kv| &kv.key);
+    let entries = || created().filter(|key| key.starts_with(b"/quorate/registry/") && !is_own_record(key));
     let is_reverted = |value: &[u8]| String::from_utf8_lossy(value).contains(r#""rejected":{"#);
     let counts = [
         (

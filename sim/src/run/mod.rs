@@ -32,7 +32,7 @@ use crate::faults::kinds::{CrashKind, Kind};
 use crate::journal::{self, Coverage, Journal, Moment, Path, TimelineEvent, Usage};
 use crate::leases::check::LeaseBounds;
 use crate::workload::{History, Workload};
-use crate::{auth, check, cluster, locks, status};
+use crate::{auth, check, cluster, consul, locks, status};
 
 const STACK_BYTES: usize = 16 << 20;
 /// The limit on a run's simulated time. No scenario lasts this long unless it is stuck.
@@ -52,6 +52,7 @@ pub struct Outcome {
     pub applied_changes: AppliedChanges,
     pub replay: Replay,
     pub backups: Vec<Saved>,
+    pub consul: consul::record::Record,
     pub dns: Vec<dns::lookup::Lookup>,
     pub locks: locks::check::Record,
     pub discovery: crate::discovery::check::Record,
@@ -185,6 +186,8 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
     ));
     journal.violations.extend(crate::services::check::judge(&journal.services, &applied_changes, &bounds.clock_jumps));
     journal.violations.extend(crate::zookeeper::check::judge(&journal.znodes, &znode_timeline, &bounds));
+    journal.violations.extend(consul::check::judge(&journal.consul, &replay, &bounds));
+    consul::check::count_paths(&journal.consul, &replay, &mut journal.coverage);
     count_znode_paths(&journal.znodes, &znode_timeline, &mut journal.coverage);
     let is_cut_off =
         |each: &&crate::services::check::Process| each.ends < each.finishes.min(elapsed()) && each.service == "solo";
@@ -198,8 +201,9 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
     usage::count_requests(&history, &mut journal.usage);
     crate::zookeeper::usage::count_requests(&journal.znodes, &mut journal.usage);
     let trace_hash = journal.trace_hash();
-    let Journal { violations, coverage, usage, backups, dns, locks, timeline, discovery, services, znodes, .. } =
-        journal;
+    let Journal {
+        violations, coverage, usage, backups, consul, dns, locks, timeline, discovery, services, znodes, ..
+    } = journal;
     Outcome {
         plan,
         violations,
@@ -212,6 +216,7 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
         usage,
         replay,
         backups,
+        consul,
         dns,
         locks,
         discovery,

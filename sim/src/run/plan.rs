@@ -173,6 +173,8 @@ pub struct Plan {
     pub has_services: bool,
     /// Whether clients of ZooKeeper's protocol run.
     pub has_znodes: bool,
+    /// Whether clients of Consul's API run, and the members are nodes of its catalog.
+    pub has_consul: bool,
     /// Whether clients of the Lock and Election services run.
     pub has_locks: bool,
     /// Whether a client saves backups, of which the last is restored in the end.
@@ -193,6 +195,7 @@ impl Plan {
             has_discovery: false,
             has_services: false,
             has_znodes: false,
+            has_consul: false,
             has_locks: false,
             has_backups: false,
             has_status: false,
@@ -241,7 +244,21 @@ impl Plan {
         let faults = schedule::draw(dice, setup.members, setup.old_releases != 0, FAULT_PHASE_DURATION);
         let faults = faults.into_iter().enumerate().collect();
         setup.log_volumes = (dice.roll() & dice.roll()) as u8;
-        Self { seed, setup, mix, has_discovery, has_services, has_znodes, has_locks, has_backups, has_status, faults }
+        let has_consul = dice.percent(35);
+        setup.node.serves_consul = has_consul;
+        Self {
+            seed,
+            setup,
+            mix,
+            has_discovery,
+            has_services,
+            has_znodes,
+            has_consul,
+            has_locks,
+            has_backups,
+            has_status,
+            faults,
+        }
     }
 
     pub fn keeping_faults(mut self, numbers: &[usize]) -> Self {

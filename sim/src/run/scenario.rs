@@ -10,6 +10,7 @@ use super::plan::{FAULT_PHASE_DURATION, Plan};
 use super::recovery::{RETRY_PAUSE, every_member_serves, heal_everything, serves};
 use super::{Outcome, declare_faults_ended, extra_scenarios, simulate};
 use crate::cluster::{Clients, member_hosts};
+use crate::consul::ConsulWorkload;
 use crate::discovery::{DiscoveryWorkload, dns};
 use crate::env::Host;
 use crate::env::network::End;
@@ -50,6 +51,7 @@ fn run_phases(plan: Plan) -> Outcome {
         let (mut operator, programs) = (Operator::default(), plan.has_discovery.then(DiscoveryWorkload::start));
         let (services, zookeeper_clients) =
             (plan.has_services.then(ServicesWorkload::start), plan.has_znodes.then(ZooKeeperClients::start));
+        let consul = plan.has_consul.then(|| ConsulWorkload::start(plan.mix.has_auth));
         let work =
             async { if plan.setup.spares > 0 { operator.work(&workload).await } else { std::future::pending().await } };
         // Faults that are in force when the fault phase ends stay in force.
@@ -71,7 +73,7 @@ fn run_phases(plan: Plan) -> Outcome {
             return safety_only_phase().await;
         }
         drop(others);
-        recovery_phase(&workload, &plan, programs, services, zookeeper_clients).await;
+        recovery_phase(&workload, &plan, programs, services, zookeeper_clients, consul).await;
         if has_dns {
             dns::every_member_answers().await;
         }
@@ -145,11 +147,13 @@ async fn recovery_phase(
     programs: Option<DiscoveryWorkload>,
     mut services: Option<ServicesWorkload>,
     zookeeper_clients: Option<ZooKeeperClients>,
+    consul: Option<ConsulWorkload>,
 ) {
     journal::note(None, "all faults heal");
     programs.iter().for_each(DiscoveryWorkload::end_faults);
     services.iter().for_each(ServicesWorkload::end_faults);
     zookeeper_clients.iter().for_each(ZooKeeperClients::end_faults);
+    consul.iter().for_each(ConsulWorkload::end_faults);
     heal_everything();
     let _disarming = (plan.setup.spares > 0).then(|| operator::keep_disarming(workload.clone()));
     let ((), revision) = futures_util::future::join(workload.finish_calls(), every_member_serves(workload)).await;
@@ -169,6 +173,9 @@ async fn recovery_phase(
     }
     if let Some(services) = &mut services {
         services.converge(workload).await;
+    }
+    if let Some(consul) = consul {
+        consul.converge().await;
     }
     if plan.has_status {
         status::workload::await_clean_status().await;

@@ -119,12 +119,11 @@ errors! {
         UserExists, UserNotFound, RoleEmpty, RoleExists, RoleNotFound, RoleNotGranted, PermissionNotGiven,
         PermissionNotGranted, PermissionDenied, NoRootUser, NoRootRole, InvalidAuthChange, AuthNotEnabled, AuthFailed,
         InvalidToken, NoPasswordUser, SessionExpired, NobodyElected, NotElected, LeaderKeyMissing, Invalid, Unavailable,
-        Explained;
+        Explained, NeedsClusterVersion;
     "only members whose data differs give it": Corrupt;
     "they need more data than a run has": AuthFull, ResponseTooLarge, ComparesTooMuch, ResponseLost, RangeTooLarge,
         ResponseDropped;
     "no state decides them": PasswordTooLong, Unsupported;
-    "no request of a client needs a later cluster version yet": NeedsClusterVersion;
 }
 
 pub fn never_used(usage: &Usage) -> Vec<&'static str> {

@@ -5,6 +5,7 @@ mod alarms;
 mod auth;
 mod backup;
 mod checkers;
+mod consul;
 mod discovery;
 mod embed;
 mod keys;

@@ -252,7 +252,7 @@ impl Model {
             Action::MemberDiffers(differs) => {
                 _ = Arc::make_mut(&mut self.state.corrupt).entry(differs.member).or_default()
             }
-            Action::Login(_) | Action::ComparisonMark(_) | Action::Consul(_) => {}
+            Action::Login(_) | Action::ComparisonMark(_) => {}
         }
         Ok(None)
     }

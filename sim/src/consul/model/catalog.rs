@@ -37,13 +37,8 @@ impl Section {
 }
 
 impl Model {
-    pub(super) fn register(&mut self, register: &Register) -> Result<(), u32> {
+    pub(super) fn register(&mut self, register: &Register) {
         let node = register.node.as_ref().map(|node| node_name(&node.datacenter, &node.name)).expect("it has a node");
-        let exists =
-            |id: &str| self.section.service(&node, id).is_some() || register.service.iter().any(|it| it.id == id);
-        if register.checks.iter().any(|check| !check.service_id.is_empty() && !exists(&check.service_id)) {
-            return Err(500);
-        }
         self.section.node_after(register).into_iter().for_each(|new| self.put_node(new));
         if let Some(service) = &register.service {
             self.put_service(&node, service.clone());
@@ -63,14 +58,12 @@ impl Model {
             };
             self.renew_check(&node, check);
         }
-        Ok(())
     }
 
     pub(super) fn deregister(&mut self, request: &Deregister) -> Result<(), u32> {
         let node = node_name(&request.datacenter, &request.node);
         match (&request.service_id[..], &request.check_id[..]) {
             ("", "") => self.remove_node(&node),
-            ("", id) if request.must_exist && self.section.check(&node, id).is_none() => return Err(404),
             ("", id) => self.remove_checks(&node, |check| check.id == id),
             (id, _) if request.must_exist && self.section.service(&node, id).is_none() => return Err(404),
             (id, _) => self.remove_service(&node, id),

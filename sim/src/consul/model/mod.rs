@@ -75,7 +75,7 @@ impl Model {
             Kind::CreateSession(session) => return self.create_session(Session { owner: user, ..session.clone() }),
             Kind::RenewSession(id) => return self.renew_session(id),
             Kind::DestroySession(id) => self.end_sessions(|_, session| session.id == *id),
-            Kind::Register(register) => self.register(register)?,
+            Kind::Register(register) => self.register(register),
             Kind::Deregister(deregister) => self.deregister(deregister)?,
             Kind::UpdateCheck(update) => self.update_check(update)?,
             Kind::Report(report) => self.take_report(report),

@@ -44,7 +44,11 @@ pub async fn every_member_answers() {
 
 async fn look_up(host: Host) -> Option<()> {
     let (service, named, is_srv) = dice(|dice| {
-        (dice.pick(&["web", "web", "web2", "solo"]), dice.pick(&[None, Some("west"), Some("dc1")]), dice.percent(40))
+        (
+            dice.pick(&["web", "web", "web2", "solo", "api"]),
+            dice.pick(&[None, Some("west"), Some("dc1")]),
+            dice.percent(40),
+        )
     });
     let (label, protocol) = dice(|dice| {
         (dice.pick(&[service.to_owned(), service.to_uppercase(), format!("_{service}._tcp")]), dice.pick(&[Udp, Tcp]))

@@ -25,6 +25,7 @@ use self::history::History;
 use self::waits::Verdict;
 use crate::check::Violation;
 use crate::check::applied_changes::AppliedChanges;
+use crate::consul::record::is_own_record;
 
 pub const HOSTS: usize = 3;
 pub const HOST_MILLICORES: u64 = 2000;
@@ -96,9 +97,9 @@ pub(crate) fn json(kv: &KeyValue) -> Value {
     serde_json::from_slice(&kv.value).unwrap_or_default()
 }
 
-/// Other programs register too, but only an agent's entries have `@` and a host name in their key.
+/// Other programs register too, but only an agent's entries, and those of Consul's workload, have `@` in their key.
 fn is_an_agents_entry(kv: &&KeyValue) -> bool {
-    kv.key.starts_with(b"/quorate/registry/") && kv.key.contains(&b'@')
+    kv.key.starts_with(b"/quorate/registry/") && kv.key.contains(&b'@') && !is_own_record(&kv.key)
 }
 
 /// Checks that exactly the wanted instances run, with ids from 0 and once each, and that the registry lists just those.
