@@ -26,6 +26,8 @@ pub mod bootstrap;
 #[doc(hidden)]
 pub mod consul;
 #[cfg(feature = "member")]
+mod datacenters;
+#[cfg(feature = "member")]
 #[doc(hidden)]
 pub mod discovery;
 #[cfg(feature = "member")]

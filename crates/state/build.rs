@@ -6,7 +6,9 @@ use std::path::Path;
 use protox::prost::Message;
 
 /// Messages that hold a password or a token. `proto.rs` gives them a `Debug` that shows no field.
-const SECRET_MESSAGES: [&str; 7] = [
+const SECRET_MESSAGES: [&str; 9] = [
+    ".quorate.v1.Link",
+    ".quorate.v1.LinkLogin",
     ".quorate.consul.AddTokenResponse",
     ".quorate.consul.Header",
     ".quorate.consul.HttpRequest",

@@ -57,6 +57,8 @@ paths! {
     BackupRestored "a run's backup restored",
     DnsAnswered "DNS listed instances",
     DnsFailed "DNS refused a stale answer",
+    StaleCopyAnswered "outdated copy of a linked cluster answered",
+    LinkedCopyExpired "copy of a linked cluster expired",
     WatchLostRights "watch cancelled for lost rights",
     OutsiderRefused "call refused for lack of a role or a live token",
     LockGranted "lock granted",

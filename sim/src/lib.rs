@@ -23,6 +23,8 @@ mod comparison;
 #[doc(hidden)]
 pub mod consul;
 #[doc(hidden)]
+pub mod datacenters;
+#[doc(hidden)]
 pub mod dice;
 #[doc(hidden)]
 pub mod discovery;

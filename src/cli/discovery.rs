@@ -10,6 +10,7 @@ use quorate::discovery::checks::Check;
 use quorate::flags::{Failure, List, datacenter, duration, seconds};
 use quorate_host::runtime::Tokio;
 use quorate_rt::task::unless;
+use quorate_state::datacenters::UP_AGE_MAX;
 use quorate_state::discovery::registry;
 use quorate_state::discovery::registry::names;
 use serde_json::{Value, json};
@@ -47,9 +48,12 @@ pub struct Register {
     /// Tells it from the others in its datacenter [default: its address]
     #[arg(long)]
     id: Option<String>,
-    /// A word by which DNS can pick it; may be repeated
-    #[arg(long, value_name = "WORD")]
+    /// A text by which DNS and Consul's API can pick it; may be repeated
+    #[arg(long, value_name = "TEXT")]
     tag: Vec<String>,
+    /// A fact about it, which Consul's API shows as metadata; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = metadata_entry)]
+    meta: Vec<(String, String)>,
     /// The name in its certificate [default: its host]
     #[arg(long, value_name = "NAME")]
     tls_name: Option<String>,
@@ -74,10 +78,14 @@ pub struct Register {
     endpoints: Endpoints,
 }
 
-fn describe(Instance { service, datacenter, id, address, tags, tls_name, healthy, .. }: &Instance) -> Value {
+fn metadata_entry(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("it has no =; write KEY=VALUE")
+}
+
+fn describe(Instance { service, datacenter, id, address, tags, metadata, tls_name, healthy, .. }: &Instance) -> Value {
     json!({
         "service": service, "datacenter": datacenter, "id": id, "address": address,
-        "tags": tags, "tls_name": tls_name, "healthy": healthy,
+        "tags": tags, "metadata": metadata, "tls_name": tls_name, "healthy": healthy,
     })
 }
 
@@ -85,6 +93,7 @@ impl Register {
     pub async fn run(self) -> Result<(), Failure> {
         let mut instance = Instance::new(&self.name, &self.address).with_id(self.id.as_ref().unwrap_or(&self.address));
         (instance.tags, instance.tls_name) = (self.tag.clone(), self.tls_name.clone());
+        instance.metadata = self.meta.iter().cloned().collect();
         registry::check(&instance)?;
         if self.check_interval.is_zero() || self.check_timeout.is_zero() {
             return Err("--check-interval and --check-timeout have to be above zero".into());
@@ -139,16 +148,30 @@ impl Resolve {
         let (resolver, datacenter) = (builder.registry(&client).build()?, self.place.settle(&client).await?);
         let mut subscription = resolver.subscribe(&self.name, &datacenter).await?;
         if subscription.preferred().is_none() {
-            let vacancy = self.vacancy(&datacenter, &resolver.instances(&self.name));
+            let mut vacancy = self.vacancy(&datacenter, &resolver.instances(&self.name));
+            for name in [&datacenter].into_iter().chain(self.fallback.iter()) {
+                match client.0.age_of(name).await {
+                    Ok(Some(age)) if age > UP_AGE_MAX => vacancy += &format!("; {}", staleness(name, age)),
+                    Ok(_) => {}
+                    Err(error) => vacancy += &format!("; {error}"),
+                }
+            }
             if self.watch { info!("{vacancy}; waiting") } else { return Err(vacancy.into()) }
         }
+        // Only a linked datacenter is asked about again, so that any other watch outlasts an outage of the cluster.
+        let linked = client.0.linked_datacenters().await?;
         let following = async {
             let mut printed = None;
             loop {
-                let addresses =
-                    Some(BTreeSet::from_iter(subscription.servers().iter().map(|each| each.address.clone())));
+                let servers = subscription.servers();
+                let source = servers.first().map_or(&datacenter, |server| &server.datacenter);
+                let age = if linked.contains(source) { client.0.age_of(source).await? } else { None };
+                if let Some(age) = age.filter(|&age| age > UP_AGE_MAX) {
+                    eprintln!("quorate: {}", staleness(source, age));
+                }
+                let addresses = Some(BTreeSet::from_iter(servers.iter().map(|each| each.address.clone())));
                 if std::mem::replace(&mut printed, addresses) != printed || self.output.json {
-                    self.print(subscription.servers())?;
+                    self.print(servers, age)?;
                 }
                 if !self.watch {
                     return Ok(());
@@ -170,11 +193,20 @@ impl Resolve {
         }
     }
 
-    fn print(&self, mut servers: Vec<Arc<Instance>>) -> std::io::Result<()> {
+    fn print(&self, mut servers: Vec<Arc<Instance>>, age: Option<Duration>) -> std::io::Result<()> {
         servers.sort_by(|one, other| (&one.address, &one.id).cmp(&(&other.address, &other.id)));
         let mut lines: Vec<_> = servers.iter().map(|server| &server.address[..]).collect();
         lines.dedup();
         lines.extend(self.watch.then_some(""));
-        self.output.print(|| servers.iter().map(|server| describe(server)).collect(), lines)
+        let with_age = |server: &Arc<Instance>| {
+            let mut json = describe(server);
+            age.inspect(|age| json["age_seconds"] = age.as_secs_f64().into());
+            json
+        };
+        self.output.print(|| servers.iter().map(with_age).collect(), lines)
     }
+}
+
+fn staleness(datacenter: &str, age: Duration) -> String {
+    format!("the link to {datacenter} is down, so this answer is {} s old", age.as_secs())
 }

@@ -20,6 +20,8 @@ quorate del pets/ --prefix
 quorate watch pets/ --prefix
 quorate register web 10.0.0.5:8080
 quorate resolve web
+quorate datacenter join https://west.example:2379 --cacert ca.pem --remote-user root
+quorate datacenter list
 quorate leader run backup host-a -- ./backup.sh
 quorate leader watch zk://10.0.0.1,10.0.0.2/mesos
 quorate service apply web.toml

@@ -5,6 +5,7 @@ mod bench;
 pub mod cluster;
 pub mod connection;
 mod consul;
+mod datacenters;
 mod discovery;
 mod gateway;
 mod help;
@@ -67,6 +68,8 @@ enum Command {
     Register(Box<discovery::Register>),
     /// Print the addresses of a service's healthy instances
     Resolve(discovery::Resolve),
+    /// Link this cluster to those of other datacenters, and list or end such links
+    Datacenter(Box<datacenters::Datacenter>),
     /// Show or follow the leader of an election, or run a command as its leader
     Leader(locks::Leader),
     /// Declare services, and have the cluster keep them running
@@ -153,6 +156,7 @@ async fn run() -> Result<(), Failure> {
         Some(Command::Watch(watch)) => watch.run().await,
         Some(Command::Register(register)) => register.run().await,
         Some(Command::Resolve(resolve)) => resolve.run().await,
+        Some(Command::Datacenter(datacenter)) => datacenter.run().await,
         Some(Command::Leader(leader)) => leader.run().await,
         Some(Command::GrpcProxy(proxy)) => proxy.run().await,
         Some(Command::Gateway(gateway)) => gateway.run().await,

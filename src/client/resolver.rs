@@ -131,10 +131,15 @@ impl Resolver {
     }
 
     /// Subscribes to the healthy instances of a service, and returns once the registry has been read. A service that
-    /// has no instance yet is not an error.
+    /// has no instance yet is not an error. A linked datacenter that has no usable copy is, unless a fallback has an
+    /// instance.
     pub async fn subscribe(&self, service: &str, datacenter: &str) -> Result<Subscription, Error> {
         let mut subscription = self.inner.subscribe(service, datacenter)?;
-        subscription.ready().await.map(|()| Subscription(subscription))
+        subscription.ready().await?;
+        if subscription.preferred().is_none() {
+            subscription.age().await?;
+        }
+        Ok(Subscription(subscription))
     }
 
     /// Returns a channel for a tonic client. `target` has the form `quorate://service.datacenter`.
@@ -161,6 +166,12 @@ impl Subscription {
     /// Resolves when [`servers`](Self::servers) has changed since this method last resolved.
     pub async fn changed(&mut self) {
         self.0.changed().await;
+    }
+
+    /// Asks the cluster how old its copy of these servers is. It is `None` unless they are in a linked datacenter. If
+    /// there are no servers because the link has been down for too long, this fails with [`Error::Unavailable`].
+    pub async fn age(&self) -> Result<Option<Duration>, Error> {
+        self.0.age().await
     }
 
     /// Reports that `server` has failed, which moves it to the back of this subscription's order.

@@ -21,6 +21,7 @@ use quorate_rt::{Disk, Transport};
 
 pub use self::network::NetworkConfig;
 use self::network::{ClientPorts, Connections};
+use crate::datacenters::GrpcLinkTransport;
 use crate::http::{self, ListenerKind};
 pub use crate::server::Server;
 use crate::server::{Application, ServerConfig, ServerError};
@@ -80,6 +81,7 @@ impl Application for NodeApplication {
             exposure: self.network.exposure(),
             dns: self.network.dns.clone(),
             serves_consul: !self.network.consul_urls.is_empty(),
+            link_transport: Some(Arc::new(GrpcLinkTransport)),
             ..self.node.clone()
         };
         Node::start(node, engine, disk, transport).await

@@ -3,6 +3,7 @@
 mod alarms;
 mod client;
 mod cluster;
+mod datacenters;
 mod discovery;
 mod embed;
 mod keys;

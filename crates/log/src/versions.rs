@@ -15,6 +15,8 @@ pub const PROOFS_SINCE: u32 = 2;
 pub const RESTORES_SINCE: u32 = 2;
 /// The protocol version from which members take snapshots at the same entry, and repair each other piece by piece.
 pub const REBUILDS_SINCE: u32 = 2;
+/// The protocol version from which any member that leads can follow a linked cluster.
+pub const LINKS_SINCE: u32 = 2;
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 /// The file format to write at this cluster version, so that every other member can read this member's snapshots, and

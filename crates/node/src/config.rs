@@ -11,6 +11,7 @@ use quorate_state::zookeeper::clients;
 
 use crate::cluster::members::Exposure;
 use crate::cluster::overview::Certificates;
+use crate::datacenters::LinkTransport;
 use crate::discovery::DnsConfig;
 use crate::{auth, zookeeper};
 
@@ -45,6 +46,8 @@ pub struct Config {
     pub dns: Option<DnsConfig>,
     /// Whether the member has a port for Consul's API, and so is a node of the catalog.
     pub serves_consul: bool,
+    /// How the member reaches linked clusters. Without it, it follows none.
+    pub link_transport: Option<Arc<dyn LinkTransport>>,
 }
 
 impl Default for Config {
@@ -71,6 +74,7 @@ impl Default for Config {
             exposure: Exposure::default(),
             dns: None,
             serves_consul: false,
+            link_transport: None,
         }
     }
 }

@@ -12,6 +12,7 @@ pub mod backup;
 pub mod cluster;
 mod config;
 pub mod consul;
+pub mod datacenters;
 pub mod discovery;
 pub mod keys;
 pub mod leases;
@@ -50,6 +51,7 @@ use self::cluster::overview::Overview;
 use self::cluster::peer_queries::PeerQueries;
 pub use self::config::Config;
 use self::consul::ConsulService;
+use self::datacenters::Datacenters;
 use self::discovery::dns::Dns;
 use self::keys::KvService;
 use self::keys::compactor::AutoCompaction;
@@ -81,6 +83,7 @@ pub struct Api<R: Runtime> {
     pub backup: BackupService<R>,
     pub cluster: ClusterService<R>,
     pub consul: ConsulService<R>,
+    pub datacenters: Datacenters<R>,
     /// The DNS service, if the member is configured to serve DNS.
     pub dns: Option<Dns<R>>,
     pub health: Health<R>,
@@ -199,12 +202,21 @@ impl<R: Runtime> Api<R> {
             progress_interval: config.progress_interval,
             search_permits: Arc::new(Semaphore::new(watch::SEARCHES_MAX)),
         };
+        let datacenters = Datacenters {
+            member: member.clone(),
+            logins: logins.clone(),
+            proposer: proposer.clone(),
+            watches: watches.clone(),
+            transport: config.link_transport.clone(),
+            contacts: Arc::default(),
+        };
         let meters = Meters { member: member.clone(), calls: Default::default() };
         let overview = Overview {
             member: member.clone(),
             logins: logins.clone(),
             quota: proposer.quota.clone(),
             meters: meters.clone(),
+            datacenters: datacenters.clone(),
             certificates: config.certificates.clone(),
             dns: config.dns.clone(),
         };
@@ -222,10 +234,13 @@ impl<R: Runtime> Api<R> {
                 member: member.clone(),
                 logins: logins.clone(),
                 proposer: proposer.clone(),
+                datacenters: datacenters.clone(),
                 is_a_node: config.serves_consul,
                 response_bytes_max: config.txn_read_bytes_max,
             },
-            dns: config.dns.clone().map(|dns| Dns::start(member.clone(), kv.clone(), overview.clone(), dns)),
+            dns: config.dns.clone().map(|dns| {
+                Dns::start(member.clone(), kv.clone(), overview.clone(), datacenters.clone(), dns, config.serves_consul)
+            }),
             health: Health { member: member.clone() },
             locks: LockService {
                 member: member.clone(),
@@ -255,6 +270,7 @@ impl<R: Runtime> Api<R> {
                 config: Arc::new(config.zookeeper.clone()),
             },
             member: member.clone(),
+            datacenters,
             kv,
             leases,
             meters,
@@ -277,6 +293,7 @@ impl<R: Runtime> Api<R> {
             quota: quota.clone(),
             overview: self.overview.clone(),
             comparison: comparison.clone(),
+            datacenters: self.datacenters.clone(),
         };
         let compaction = AutoCompaction {
             member: member.clone(),
@@ -299,5 +316,6 @@ impl<R: Runtime> Api<R> {
         halt.spawn::<R>(compaction.run());
         halt.spawn::<R>(disk_quota.run());
         halt.spawn::<R>(scheduling.run());
+        self.datacenters.start_tasks();
     }
 }

@@ -8,6 +8,7 @@ pub mod bootstrap;
 mod calls;
 mod cluster;
 pub mod consul;
+pub mod datacenters;
 pub mod discovery;
 mod error;
 pub mod gateway;

@@ -12,6 +12,7 @@ pub mod btree;
 pub mod cluster;
 pub mod command;
 pub mod consul;
+pub mod datacenters;
 pub mod discovery;
 pub mod error;
 pub mod gateway;

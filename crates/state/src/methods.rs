@@ -99,6 +99,12 @@ macro_rules! each_method {
             unary OVERVIEW "/quorate.v1.Cluster/Overview" overview.overview(OverviewRequest) -> OverviewResponse;
             replies STALE_SNAPSHOT "/quorate.v1.Cluster/StaleSnapshot"
                 backup.stale_snapshot(StaleSnapshotRequest) -> StaleSnapshotResponse;
+            unary ADD_LINK "/quorate.v1.Datacenters/AddLink" datacenters.add_link(AddLinkRequest) -> LinkChangeResponse;
+            unary LINKS "/quorate.v1.Datacenters/Links" datacenters.list_links(LinksRequest) -> LinksResponse;
+            unary REMOVE_LINK "/quorate.v1.Datacenters/RemoveLink"
+                datacenters.remove_link(RemoveLinkRequest) -> LinkChangeResponse;
+            unary END_LINK "/quorate.v1.Datacenters/EndLink" datacenters.end_link(LinkLogin) -> LinkChangeResponse;
+            duplex FOLLOW_REGISTRY "/quorate.v1.Datacenters/Follow" datacenters.follow(FollowRequest) -> FollowResponse;
             unary LIST_ZNODES "/quorate.v1.Znodes/List" zookeeper.list_znodes(ListZnodesRequest) -> ListZnodesResponse;
             unary IMPORT_ZNODES "/quorate.v1.Znodes/Import" zookeeper.import_znodes(Import) -> ImportZnodesResponse;
             unary CONSUL_CALL "/quorate.v1.Consul/Call" consul.call(HttpRequest) -> HttpResponse;

@@ -49,6 +49,8 @@ mod quorate {
     /// Quorate's own additions to the API.
     pub mod v1 {
         include!(concat!(env!("OUT_DIR"), "/quorate.v1.rs"));
+
+        never_printed!(Link, LinkLogin);
     }
 
     /// The state behind Consul's API, and the calls that reach it.

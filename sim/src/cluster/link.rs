@@ -116,7 +116,7 @@ fn encoded<M: Message>(responses: impl Stream<Item = Result<M, ApiError>> + Send
     responses.map_ok(|response| response.encode_to_vec().into()).boxed()
 }
 
-async fn serve(
+pub(crate) async fn serve(
     node: &Node<Sim>,
     caller: &Caller,
     path: &str,

@@ -60,6 +60,10 @@ pub(crate) fn install(seed: u64, clocks: Vec<Clock>, observe: fn(Host, Event)) {
     WORLD.set(Some(World { dice: Dice::new(!seed), clocks, wall_clocks_behind, observe }));
 }
 
+pub(crate) fn set_observer(observe: fn(Host, Event)) {
+    with(|world| world.observe = observe);
+}
+
 pub fn dice<T>(throw: impl FnOnce(&mut Dice) -> T) -> T {
     with(|world| throw(&mut world.dice))
 }

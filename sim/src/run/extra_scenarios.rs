@@ -3,10 +3,10 @@
 use super::plan::{Plan, Setup};
 use super::{Outcome, direct, simulate};
 use crate::journal::Path;
-use crate::{availability, backup, bootstrap, comparison, engine, small_disks, zookeeper};
+use crate::{availability, backup, bootstrap, comparison, datacenters, engine, small_disks, zookeeper};
 
 /// A seed runs the scenario at its remainder by `INTERVAL`, if there is one.
-const SCENARIOS: [fn(u64) -> Outcome; 10] = [
+const SCENARIOS: [fn(u64) -> Outcome; 11] = [
     backup::restore_twice,
     backup::force_a_survivor,
     backup::wipe_the_restored,
@@ -17,10 +17,13 @@ const SCENARIOS: [fn(u64) -> Outcome; 10] = [
     availability::serve_and_lose_the_leader,
     availability::serve_and_lose_the_leader,
     availability::serve_and_lose_the_leader,
+    datacenters::link_under_faults,
 ];
 const INTERVAL: usize = 16;
 /// The paths that count from these scenarios. Any other has to be reached by the main one.
-const OWN_PATHS: [Path; 6] = [
+const OWN_PATHS: [Path; 8] = [
+    Path::StaleCopyAnswered,
+    Path::LinkedCopyExpired,
     Path::FoundersAgreed,
     Path::BackupRestored,
     Path::DifferingMemberRepaired,

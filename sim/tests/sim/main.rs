@@ -6,6 +6,7 @@ mod auth;
 mod backup;
 mod checkers;
 mod consul;
+mod datacenters;
 mod discovery;
 mod embed;
 mod keys;

@@ -57,11 +57,12 @@ const SAMPLES: &str = r#"
 "#;
 
 /// The calls that any logged-in user may make, as in etcd 3.7. Members is treated like MemberList.
-const OPEN_TO_ANY_LOGIN: [&str; 7] = [
+const OPEN_TO_ANY_LOGIN: [&str; 8] = [
     r#"LeaseGrant {"TTL": 600}"#,
     r#"LeaseTimeToLive {"ID": 1}"#,
     "MemberList {}",
     "Members {}",
+    "Links {}",
     "Alarm {}",
     "Status {}",
     "AuthStatus {}",
@@ -105,6 +106,8 @@ impl TestCaller {
             "Authenticate {}" => "authentication failed",
             // A request of Consul's API has the rights of its own token, and not those of the caller.
             r#"Call {"method": "PUT", "path": "/v1/kv/k"}"# => "\"status\":403",
+            // Only the login of a link opens these.
+            "Follow {}" | "EndLink {}" => "has no such link",
             "AuthStatus {}" if self.token.is_none() => "\"enabled\":true",
             call if self.logged_in && OPEN_TO_ANY_LOGIN.contains(&call) => "\"header\"",
             _ => self.refusal,

@@ -21,7 +21,7 @@ fn query_for(name: &str, kind: RecordType) -> Vec<u8> {
     query.to_vec().unwrap()
 }
 
-async fn over_udp(port: &Port, name: &str) -> Message {
+pub(crate) async fn over_udp(port: &Port, name: &str) -> Message {
     let (socket, mut reply) = (UdpSocket::bind("127.0.0.1:0").await.unwrap(), [0; 2048]);
     socket.send_to(b"\0", port.for_dns()).await.unwrap();
     socket.send_to(&query(name), port.for_dns()).await.unwrap();

@@ -1,7 +1,7 @@
 //! The Rust client, the registry, DNS and elections, against real members.
 
 mod channel;
-mod dns;
+pub(crate) mod dns;
 mod registry;
 
 use std::process::Command;

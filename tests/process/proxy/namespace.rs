@@ -104,7 +104,9 @@ where
     }
     let refusal = match tenant.stream(method, futures_util::stream::iter([In::default()])).await {
         // The refusal of a stream comes after its headers.
-        Ok(mut responses) if path == AGENT_STREAM.path => responses.message().await.err(),
+        Ok(mut responses) if [AGENT_STREAM.path, FOLLOW_REGISTRY.path].contains(&path) => {
+            responses.message().await.err()
+        }
         opened => opened.err(),
     };
     path.rsplit('/').next().filter(|_| !refusal.is_some_and(is_refused))

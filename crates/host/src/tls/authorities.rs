@@ -24,9 +24,13 @@ pub struct Authorities {
 
 impl Authorities {
     pub fn from_file(path: &Path) -> Result<Self, TlsError> {
+        Self::of(files::certificates(path)?).map_err(|problem| TlsError::file(path, problem))
+    }
+
+    pub fn of(certificates: Vec<CertificateDer<'static>>) -> Result<Self, String> {
         let mut authorities = Self::default();
-        for certificate in files::certificates(path)? {
-            authorities.add(certificate).map_err(|error| TlsError::file(path, explain(&error)))?;
+        for certificate in certificates {
+            authorities.add(certificate).map_err(|error| explain(&error).to_string())?;
         }
         Ok(authorities)
     }

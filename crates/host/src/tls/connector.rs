@@ -7,25 +7,28 @@ use std::sync::Arc;
 use quorate_rt::Socket;
 use rustls::ClientConfig;
 use rustls::client::Resumption;
-use rustls::pki_types::ServerName;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::sign::SingleCertAndKey;
 use tokio_rustls::TlsConnector;
 
 use super::explain::explain_handshake;
 use super::files::Reloading;
 use super::verify::ServerVerifier;
 use super::x509::Certificate;
-use super::{ClientTlsSettings, TlsError, Trust, files};
+use super::{ClientTlsSettings, KeyPair, TlsError, Trust, files};
 
 /// Does the TLS handshake of outgoing connections, and verifies the servers' certificates.
 pub struct Connector {
     settings: ClientTlsSettings,
+    /// The client certificate, if it comes from no file.
+    identity: Option<Arc<SingleCertAndKey>>,
     config: Reloading<ClientConfig>,
 }
 
 /// The default connector trusts the system's CAs, and presents no client certificate.
 impl Default for Connector {
     fn default() -> Self {
-        Self { settings: ClientTlsSettings::default(), config: Reloading::new([]) }
+        Self { settings: ClientTlsSettings::default(), identity: None, config: Reloading::new([]) }
     }
 }
 
@@ -38,9 +41,26 @@ impl Connector {
             paths.push(path.clone());
         }
         let has_files = !paths.is_empty();
-        let connector = Self { settings, config: Reloading::new(paths) };
+        let connector = Self { settings, identity: None, config: Reloading::new(paths) };
         if has_files {
             connector.load()?;
+        }
+        Ok(Arc::new(connector))
+    }
+
+    /// Creates a connector for a link, from texts in PEM form. With no CA it trusts the system's. The client certificate
+    /// is optional, and may have no common name, which would give a user's rights to whoever can read the link.
+    pub fn from_pem(ca: &[u8], cert: &[u8], key: &[u8]) -> Result<Arc<Self>, TlsError> {
+        let mut connector = Self::default();
+        if !ca.is_empty() {
+            connector.settings.trust = Trust::Cas(files::parse_certificates(Path::new("the link's CA file"), ca)?);
+        }
+        if !cert.is_empty() {
+            let names = KeyPair { cert_file: "the link's certificate".into(), key_file: "the link's key".into() };
+            let chain = files::parse_certificates(&names.cert_file, cert)?;
+            check_no_common_name(&names.cert_file, &chain)?;
+            connector.identity =
+                Some(files::parse_identity(&names, chain, key, &connector.settings.protocols.provider)?);
         }
         Ok(Arc::new(connector))
     }
@@ -55,9 +75,10 @@ impl Connector {
             identity
                 .iter()
                 .filter(|_| self.settings.forbids_common_name)
-                .try_for_each(|pair| check_no_common_name(&pair.cert_file))?;
-            let mut config = match identity {
-                Some(pair) => builder.with_client_cert_resolver(files::identity(pair, &protocols.provider)?),
+                .try_for_each(|pair| check_no_common_name(&pair.cert_file, &files::certificates(&pair.cert_file)?))?;
+            let from_files = identity.as_ref().map(|pair| files::identity(pair, &protocols.provider)).transpose()?;
+            let mut config = match from_files.or(self.identity.clone()) {
+                Some(identity) => builder.with_client_cert_resolver(identity),
                 None => builder.with_no_client_auth(),
             };
             (config.alpn_protocols, config.resumption) = (vec![b"h2".to_vec()], Resumption::disabled());
@@ -91,8 +112,7 @@ impl Connector {
     }
 }
 
-fn check_no_common_name(cert_file: &Path) -> Result<(), TlsError> {
-    let chain = files::certificates(cert_file)?;
+fn check_no_common_name(cert_file: &Path, chain: &[CertificateDer<'_>]) -> Result<(), TlsError> {
     let own = chain.first().and_then(|der| Certificate::parse(der).ok());
     match own.ok_or_else(|| TlsError::file(cert_file, "it is no certificate"))?.common_name {
         name if name.is_empty() => Ok(()),

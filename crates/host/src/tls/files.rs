@@ -29,8 +29,13 @@ pub fn read(path: &Path) -> Result<Vec<u8>, TlsError> {
 }
 
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
+    parse_certificates(path, &read(path)?)
+}
+
+/// Parses certificates in PEM form. Errors name `path` as their source.
+pub(super) fn parse_certificates(path: &Path, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, TlsError> {
     // The parser's own errors are not passed on: they quote the file, which could be a private key.
-    match CertificateDer::pem_slice_iter(&read(path)?).collect::<Result<Vec<_>, _>>() {
+    match CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>() {
         Ok(found) if found.is_empty() => Err(TlsError::file(path, "it holds no certificate in PEM form")),
         Ok(found) => Ok(found),
         Err(_) => Err(TlsError::file(path, "its PEM is cut short or damaged")),
@@ -38,12 +43,21 @@ pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsErro
 }
 
 pub fn identity(pair: &KeyPair, provider: &CryptoProvider) -> Result<Arc<SingleCertAndKey>, TlsError> {
-    let (chain, pem) = (certificates(&pair.cert_file)?, read(&pair.key_file)?);
+    parse_identity(pair, certificates(&pair.cert_file)?, &read(&pair.key_file)?, provider)
+}
+
+/// Pairs certificates with the private key in `pem`. Errors name the files of `pair` as their source.
+pub(super) fn parse_identity(
+    pair: &KeyPair,
+    chain: Vec<CertificateDer<'static>>,
+    pem: &[u8],
+    provider: &CryptoProvider,
+) -> Result<Arc<SingleCertAndKey>, TlsError> {
     let bad_key = |problem: &str| TlsError::file(&pair.key_file, problem);
-    if ["BEGIN ENCRYPTED", "4,ENCRYPTED"].iter().any(|mark| String::from_utf8_lossy(&pem).contains(mark)) {
+    if ["BEGIN ENCRYPTED", "4,ENCRYPTED"].iter().any(|mark| String::from_utf8_lossy(pem).contains(mark)) {
         return Err(bad_key("the key has a passphrase; remove it with `openssl pkey -in KEY -out NEW_KEY`"));
     }
-    let key = PrivateKeyDer::from_pem_slice(&pem).map_err(|_| bad_key("it holds no private key in PEM form"))?;
+    let key = PrivateKeyDer::from_pem_slice(pem).map_err(|_| bad_key("it holds no private key in PEM form"))?;
     let key = provider.key_provider.load_private_key(key).map_err(|_| {
         bad_key(
             "the key is none of RSA with 2048 to 4096 bits, P-256, P-384 and Ed25519; make one with \

@@ -16,6 +16,8 @@ pub mod x509;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use rustls::pki_types::CertificateDer;
+
 pub use self::acceptor::Acceptor;
 pub use self::connector::Connector;
 pub use self::protocols::{Protocols, Version};
@@ -78,6 +80,8 @@ pub enum Trust {
     #[default]
     SystemCas,
     CaFile(PathBuf),
+    /// These CAs, which come from no file.
+    Cas(Vec<CertificateDer<'static>>),
     /// No verification: the traffic is encrypted, but anyone could be at the other end.
     Anyone,
 }

@@ -132,6 +132,7 @@ impl ServerVerifier {
         let authorities = match &settings.trust {
             Trust::SystemCas => Some(Authorities::of_system()),
             Trust::CaFile(path) => Some(Authorities::from_file(path)?),
+            Trust::Cas(all) => Some(Authorities::of(all.clone()).map_err(TlsError::setup)?),
             Trust::Anyone => None,
         };
         let revoked = files::revoked_serials(settings.crl_file.as_deref())?;

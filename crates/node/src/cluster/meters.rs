@@ -48,6 +48,8 @@ impl Default for Calls {
             methods::CAMPAIGN.path,
             methods::WAIT.path,
             methods::OVERVIEW.path,
+            methods::ADD_LINK.path,
+            methods::REMOVE_LINK.path,
             methods::CONSUL_CALL.path,
             methods::CONSUL_PROBES.path,
         ];

@@ -13,6 +13,7 @@ use quorate_rt::Runtime;
 use quorate_rt::task::within;
 use quorate_state::auth::Privilege;
 use quorate_state::cluster::diagnosis;
+use quorate_state::datacenters::warnings;
 use quorate_state::error::{ApiError, StoreError};
 use quorate_state::proto::etcd::AlarmType;
 use quorate_state::proto::own::{Certificate, Finding, Member, OverviewRequest, OverviewResponse, Vitals};
@@ -23,6 +24,7 @@ use quorate_state::services::{hosts, outages, status};
 use crate::alarms::quota::Quota;
 use crate::auth::logins::Logins;
 use crate::cluster::meters::Meters;
+use crate::datacenters::Datacenters;
 use crate::discovery::DnsConfig;
 use crate::member;
 use crate::member::Caller;
@@ -40,6 +42,7 @@ pub struct Overview<R: Runtime> {
     pub(crate) logins: Arc<Logins<R>>,
     pub(crate) quota: Arc<Quota<R>>,
     pub(crate) meters: Meters<R>,
+    pub(crate) datacenters: Datacenters<R>,
     pub(crate) certificates: Option<Arc<dyn Certificates>>,
     pub(crate) dns: Option<DnsConfig>,
 }
@@ -73,6 +76,7 @@ impl<R: Runtime> Overview<R> {
         let mut findings = diagnosis::findings(&overview);
         if engine.status().get().ready {
             if overview.has_quorum {
+                findings.extend(warnings::findings(&self.datacenters.statuses().await.unwrap_or_default()));
                 findings.extend(self.service_findings().await.unwrap_or_default());
             }
             return Ok(OverviewResponse { findings, ..overview });

@@ -1,4 +1,4 @@
-//! Queries from other members: vitals, hashes and disk quotas.
+//! Queries from other members: vitals, hashes, disk quotas and the ages of linked copies.
 
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use quorate_state::proto::store::peer_query::Kind;
 use crate::alarms::quota::Quota;
 use crate::cluster::comparison::Comparison;
 use crate::cluster::overview::Overview;
+use crate::datacenters::Datacenters;
 use crate::member::Member;
 
 /// Answers the queries that other members send to this one outside the log.
@@ -20,6 +21,7 @@ pub struct PeerQueries<R: Runtime> {
     pub(crate) quota: Arc<Quota<R>>,
     pub(crate) overview: Overview<R>,
     pub(crate) comparison: Comparison<R>,
+    pub(crate) datacenters: Datacenters<R>,
 }
 
 impl<R: Runtime> PeerQueries<R> {
@@ -45,6 +47,7 @@ impl<R: Runtime> PeerQueries<R> {
                     });
                 }
                 (Some(Kind::DiskQuota(quota)), _) => self.quota.note_disk_quota(quota),
+                (Some(Kind::Links(_)), _) => _ = answer.send(self.datacenters.reports()),
                 _ => {}
             }
         }

@@ -25,6 +25,7 @@ use quorate_state::proto::store::command::Action;
 
 use self::surroundings::Place;
 use crate::auth::logins::Logins;
+use crate::datacenters::Datacenters;
 use crate::member::proposer::Proposer;
 use crate::member::{Caller, Member, Requester};
 
@@ -34,6 +35,7 @@ pub struct ConsulService<R: Runtime> {
     pub(crate) member: Arc<Member<R>>,
     pub(crate) logins: Arc<Logins<R>>,
     pub(crate) proposer: Arc<Proposer<R>>,
+    pub(crate) datacenters: Datacenters<R>,
     /// Whether the member has the port, and so reports as a node.
     pub(crate) is_a_node: bool,
     pub(crate) response_bytes_max: usize,
@@ -95,14 +97,18 @@ impl<R: Runtime> ConsulService<R> {
             Box::pin(self.ensure_reported(agent.as_ref())).await?;
         }
         let place = Place::new(self, agent, &query);
-        let place =
-            if is_for_keys && place.is_local() { place } else { Box::pin(self.reach(place, &credentials)).await? };
+        let place = if is_for_keys && place.is_local() {
+            place
+        } else {
+            Box::pin(self.reach(place, request, &credentials)).await?
+        };
         match api::plan(request, &query, &place)? {
             Plan::Answer(response) => Ok(response),
             Plan::Read { scope, has_index, render } => {
                 let read = reads::Read {
                     scope,
                     render,
+                    is_linked: place.is_linked,
                     allows_stale: query.allows_stale()?,
                     blocking: query.blocking()?.filter(|_| has_index),
                 };

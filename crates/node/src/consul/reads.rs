@@ -12,6 +12,7 @@ use quorate_state::proto::consul::{Empty, HttpResponse, Scope};
 use quorate_state::proto::store::Identity;
 
 use super::blocked::BlockedQuery;
+use super::datacenters::{no_path, with_age};
 use super::{ConsulService, Credentials};
 use crate::member::Caller;
 
@@ -21,6 +22,8 @@ const JITTER_PARTS: u32 = 16;
 pub(super) struct Read {
     pub scope: Scope,
     pub render: Render,
+    /// Whether the scope is in a linked datacenter, of which this cluster has only a copy.
+    pub is_linked: bool,
     pub allows_stale: bool,
     pub blocking: Option<Blocking>,
 }
@@ -48,7 +51,13 @@ impl<R: Runtime> ConsulService<R> {
         member.admit(&caller)?;
         member.catch_up(read.allows_stale).await?;
         loop {
-            let (view, rights, blocked) = self.freeze(credentials, waiting.map(|_| &read.scope)).await?;
+            let freezing = self.freeze(credentials, waiting.map(|_| &read.scope));
+            let (frozen, age) = if read.is_linked {
+                Box::pin(self.datacenters.read_with_age(&read.scope.datacenter, freezing)).await.map_err(no_path)?
+            } else {
+                (freezing.await, None)
+            };
+            let (view, rights, blocked) = frozen?;
             let known_index = waiting.map_or(0, |(index, _)| index);
             let answer = if view.is_large(&read.scope) {
                 let read = read.clone();
@@ -60,7 +69,7 @@ impl<R: Runtime> ConsulService<R> {
                 let (engine, is_stale) = (member.engine(), read.allows_stale);
                 let last_contact_ms = if is_stale { engine.leader_silence().as_millis() as u64 } else { 0 };
                 let known_leader = !is_stale || engine.status().borrow().leader.is_some();
-                return Ok(HttpResponse { known_leader, last_contact_ms, ..response });
+                return Ok(age.into_iter().fold(HttpResponse { known_leader, last_contact_ms, ..response }, with_age));
             }
             let (Some(blocked), Some((_, deadline))) = (blocked, waiting) else {
                 unreachable!("every index exceeds zero")

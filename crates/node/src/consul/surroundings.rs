@@ -20,12 +20,14 @@ pub(super) struct Place<'a, R: Runtime> {
     other_datacenter: Option<String>,
     /// The datacenters that can be named, the nearest first. Requests for keys leave it empty.
     pub datacenters: Vec<String>,
+    /// Whether the request is for a linked cluster's datacenter.
+    pub is_linked: bool,
 }
 
 impl<'a, R: Runtime> Place<'a, R> {
     pub fn new(service: &'a ConsulService<R>, agent: Option<Node>, query: &Query) -> Self {
         let node = agent.map(OnceLock::from).unwrap_or_default();
-        let place = Self { service, node, other_datacenter: None, datacenters: Vec::new() };
+        let place = Self { service, node, other_datacenter: None, datacenters: Vec::new(), is_linked: false };
         let named = query.filled("dc").map(str::to_lowercase);
         Self { other_datacenter: named.filter(|named| named != place.own_datacenter()), ..place }
     }

@@ -12,7 +12,9 @@ use quorate_log::MemberId;
 use quorate_rt::Runtime;
 use quorate_rt::task::within;
 use quorate_state::Revision;
-use quorate_state::discovery::dns::{AnswerableQuery, Protocol, Subject};
+use quorate_state::datacenters::UP_AGE_MAX;
+use quorate_state::discovery::dns::nodes::catalog_nodes;
+use quorate_state::discovery::dns::{AnswerableQuery, Domain, Protocol, Subject};
 use quorate_state::discovery::registry;
 use quorate_state::discovery::registry::{Instance, MEMBERS_SERVICE, Unreadable};
 use quorate_state::error::ApiError;
@@ -23,6 +25,7 @@ use tracing::warn;
 
 use super::DnsConfig;
 use crate::cluster::overview::Overview;
+use crate::datacenters::Datacenters;
 use crate::keys::KvService;
 use crate::member::{self, Requester};
 
@@ -41,11 +44,14 @@ pub struct Dns<R: Runtime> {
     member: Arc<member::Member<R>>,
     kv: KvService<R>,
     overview: Overview<R>,
+    datacenters: Datacenters<R>,
     shared: Arc<Shared>,
 }
 
 struct Shared {
     config: DnsConfig,
+    /// A second domain, if the member serves Consul's API.
+    consul_domain: Option<Domain>,
     /// The local state includes every write that was acknowledged before this time.
     confirmed: Mutex<Option<Duration>>,
     /// When the other members were last queried, and the addresses of those that serve this domain.
@@ -58,10 +64,14 @@ impl<R: Runtime> Dns<R> {
         member: Arc<member::Member<R>>,
         kv: KvService<R>,
         overview: Overview<R>,
+        datacenters: Datacenters<R>,
         config: DnsConfig,
+        serves_consul: bool,
     ) -> Self {
         let (confirmed, other_servers, warned) = Default::default();
-        let dns = Self { member, kv, overview, shared: Arc::new(Shared { config, confirmed, other_servers, warned }) };
+        let consul_domain = serves_consul.then(Domain::consul);
+        let shared = Arc::new(Shared { config, consul_domain, confirmed, other_servers, warned });
+        let dns = Self { member, kv, overview, datacenters, shared };
         dns.member.engine().halt().spawn::<R>(dns.clone().keep_confirming());
         dns
     }
@@ -90,17 +100,19 @@ impl<R: Runtime> Dns<R> {
     /// Returns the reply to a DNS packet, or `None` if it gets none. `here` is the address that the query came to.
     pub async fn answer(&self, packet: &[u8], protocol: Protocol, here: IpAddr) -> Option<Vec<u8>> {
         let (domain, datacenter) = (&self.shared.config.domain, &self.member.engine().config().datacenter);
-        let query_to_answer = match AnswerableQuery::read(packet, protocol, domain, datacenter) {
-            Ok(query_to_answer) => query_to_answer,
-            Err(refusal) => return refusal,
-        };
+        let read = |domain| AnswerableQuery::read(packet, protocol, domain, datacenter);
+        let mut query_to_answer =
+            match read(domain).or_else(|refusal| self.shared.consul_domain.as_ref().map_or(Err(refusal), read)) {
+                Ok(query_to_answer) => query_to_answer,
+                Err(refusal) => return refusal,
+            };
         let mut servers = vec![here];
-        if query_to_answer.asks_for_name_servers() {
+        if query_to_answer.asks_for_name_servers() && query_to_answer.is_under(domain) {
             servers.extend(
                 self.other_servers().await.into_iter().filter(|other| here.is_loopback() || !other.is_loopback()),
             );
         }
-        match self.instances(&query_to_answer.subject).await {
+        match self.instances(&mut query_to_answer).await {
             Ok(instances) => query_to_answer.answer(instances, &servers, &mut R::random),
             Err(_) => query_to_answer.fail(),
         }
@@ -130,16 +142,29 @@ impl<R: Runtime> Dns<R> {
         (address.port() == own.address.port() && vitals.dns_domain == own.domain.to_string()).then_some(ip)
     }
 
-    async fn instances(&self, subject: &Subject) -> Result<Vec<Instance>, ApiError> {
-        if !matches!(subject, Subject::Service { .. } | Subject::Node(_)) {
+    async fn instances(&self, query: &mut AnswerableQuery) -> Result<Vec<Instance>, ApiError> {
+        if !matches!(query.subject, Subject::Service { .. } | Subject::Node(_)) {
             return Ok(Vec::new());
         }
         let is_recent = || self.shared.confirmed.lock().is_some_and(|at| R::now() - at <= self.shared.config.stale_max);
         if !(self.confirm(QUORUM_TIMEOUT).await || is_recent()) || !self.member.engine().status().borrow().ready {
             return Err(ApiError::NoLeader);
         }
+        if query.datacenter() == self.member.engine().config().datacenter {
+            return self.stored(query).await;
+        }
+        let (instances, age) = self.datacenters.read_with_age(query.datacenter(), self.stored(query)).await?;
+        age.filter(|&age| age > UP_AGE_MAX).into_iter().for_each(|age| query.mark_stale(age));
+        instances
+    }
+
+    async fn stored(&self, query: &AnswerableQuery) -> Result<Vec<Instance>, ApiError> {
         let members = || self.member.members_with_datacenters().into_iter();
-        match subject {
+        match &query.subject {
+            Subject::Node(name) if self.shared.consul_domain.iter().any(|domain| query.is_under(domain)) => {
+                let view = self.member.read_data(|store| Ok(store.consul().view().clone())).await?;
+                Ok(catalog_nodes(view.catalog(), query.datacenter(), name))
+            }
             Subject::Service { name, .. } if name != MEMBERS_SERVICE => self.registered(name).await,
             Subject::Node(_) => {
                 Ok(members().filter_map(|member| Some(registry::instance_of(&member)?.with_id(member.name))).collect())

@@ -21,6 +21,8 @@ use crate::{Client, Error, OwnedTask};
 
 /// How long a call waits for a service that has no healthy instance.
 const NO_INSTANCE_WAIT: Duration = Duration::from_secs(5);
+/// How long a call that has found no instance asks whether a link is the cause.
+const LINK_QUERY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A resolver's settings for fallback and rebalancing.
 #[derive(Clone, Debug)]
@@ -160,6 +162,13 @@ impl<R: Runtime> Subscription<R> {
         Ok(())
     }
 
+    /// How old the cluster's copy of the servers is, if they are in a linked datacenter. With no servers, this fails if
+    /// the subscription's own datacenter is a linked one that has no usable copy.
+    pub async fn age(&self) -> Result<Option<Duration>, Error> {
+        let Some(client) = &self.resolver.client else { return Ok(None) };
+        client.age_of(self.preferred().as_ref().map_or(&self.datacenter, |server| &server.datacenter)).await
+    }
+
     /// Waits until the order of servers changes. Several changes since the last call count as one.
     pub async fn changed(&mut self) {
         let heard = self.changes_seen;
@@ -220,7 +229,12 @@ impl<R: Runtime> Subscription<R> {
                 return Err(format!("cannot reach {service} at {}", reasons.join(", ")));
             }
             let changed = within::<R, _>(NO_INSTANCE_WAIT, self.changes.wait_until(|&now| now != change_count)).await;
-            changed.ok_or_else(|| format!("{service} has no healthy instance in {datacenter}"))?;
+            if changed.is_none() {
+                return Err(match within::<R, _>(LINK_QUERY_TIMEOUT, self.age()).await {
+                    Some(Err(error)) => format!("cannot find {service} in {datacenter}: {error}"),
+                    _ => format!("{service} has no healthy instance in {datacenter}"),
+                });
+            }
         }
     }
 }

@@ -38,7 +38,13 @@ impl<R: Runtime> Instance<R> {
         let address = run.as_ref().map(|run| self.address(run).to_string()).unwrap_or_default();
         let mut listing = registry::Instance::new(&*placement_id.service, address)
             .with_id(format!("{}@{}", placement_id.id, placement_id.host));
-        listing.tags = run.map(|run| run.spec.tags.clone()).unwrap_or_default();
+        if let Some(run) = run {
+            listing = listing
+                .with_metadata("instance", placement_id.id.to_string())
+                .with_metadata("version", &*run.placement.edition)
+                .with_metadata("host", &*placement_id.host);
+            listing.tags = run.spec.tags.clone();
+        }
         listing.in_datacenter(&self.agent.shared.host.borrow().datacenter)
     }
 

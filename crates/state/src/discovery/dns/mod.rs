@@ -1,13 +1,16 @@
-//! Answers DNS queries from the registry. The server is authoritative for one domain, and refuses all others.
+//! Answers DNS queries from the registry. The server is authoritative for its domains, and refuses all others.
 
+pub mod nodes;
 mod subject;
 #[cfg(test)]
 mod tests;
 
 use core::net::{IpAddr, Ipv4Addr};
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use hickory_proto::op::{Edns, Message, MessageType, OpCode, ResponseCode};
+use hickory_proto::rr::rdata::opt::EdnsOption;
 use hickory_proto::rr::rdata::{CNAME, NS, SOA, SRV};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 
@@ -26,10 +29,20 @@ const DATAGRAM_BYTES_MAX: u16 = 1232;
 const INSTANCES_MAX: usize = 512;
 /// The limit on the domain's length, so that the longest SRV target still fits in a DNS name.
 const DOMAIN_BYTES_MAX: usize = 150;
+/// The EDNS option of RFC 8914, and its code for a stale answer.
+const EXTENDED_ERROR: u16 = 15;
+const STALE_ANSWER: u16 = 3;
 
 /// The DNS domain for which the server is authoritative.
 #[derive(Clone, Debug)]
 pub struct Domain(Name);
+
+impl Domain {
+    /// The domain that Consul's users query.
+    pub fn consul() -> Self {
+        "consul".parse().expect("it is a DNS name")
+    }
+}
 
 impl std::str::FromStr for Domain {
     type Err = BadInput;
@@ -119,6 +132,22 @@ impl AnswerableQuery {
     pub fn fail(mut self) -> Option<Vec<u8>> {
         self.reply.metadata.response_code = ResponseCode::ServFail;
         self.reply.to_vec().ok()
+    }
+
+    pub fn datacenter(&self) -> &str {
+        &self.datacenter
+    }
+
+    pub fn is_under(&self, domain: &Domain) -> bool {
+        self.domain == domain.0
+    }
+
+    /// Says in the reply how old its answer is, if the client takes EDNS options.
+    pub fn mark_stale(&mut self, age: Duration) {
+        let note = [&STALE_ANSWER.to_be_bytes(), format!("{} s old", age.as_secs()).as_bytes()].concat();
+        if let Some(edns) = &mut self.reply.edns {
+            edns.options_mut().insert(EdnsOption::Unknown(EXTENDED_ERROR, note));
+        }
     }
 
     pub fn asks_for_name_servers(&self) -> bool {

@@ -28,6 +28,11 @@ pub fn parse<'a>(labels: &[&'a str]) -> (Subject, Option<&'a str>) {
         [ref rest @ .., kind] if DNS_KINDS.contains(&kind) => (rest, kind, None),
         [datacenter] if names::datacenter(datacenter).is_ok() => return (Subject::Branch, None),
         [ref rest @ .., kind, datacenter] if DNS_KINDS.contains(&kind) => (rest, kind, Some(datacenter)),
+        // As in Consul, the names of RFC 2782 may leave out the label `service`.
+        [tag] | [_, tag] if tag.starts_with('_') && labels[0].starts_with('_') => (labels, "service", None),
+        [tag, datacenter] | [_, tag, datacenter] if tag.starts_with('_') && labels[0].starts_with('_') => {
+            (&labels[..labels.len() - 1], "service", Some(datacenter))
+        }
         _ => return (Subject::Nothing, None),
     };
     let service = |name: &str, tag: Option<String>| match names::service(name) {

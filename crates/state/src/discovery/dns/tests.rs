@@ -43,6 +43,7 @@ fn every_form_of_name_gets_its_answer() {
         Instance { healthy: false, ..Instance::new("web", "10.0.0.3:80") },
         Instance::new("web", "10.0.0.4:80").in_datacenter("west"),
         Instance::new("db", "db.example:5432"),
+        Instance::new("portless", "10.0.0.5:0").with_id("consul:portless@a"),
     ];
     for (name, kind, code, expected) in [
         ("web.service", A, NoError, &["10.0.0.1"][..]),
@@ -53,6 +54,11 @@ fn every_form_of_name_gets_its_answer() {
         ("v1.2.web.service", SRV, NoError, &["1 1 80 0a000001.addr.dc1.test.zone."]),
         ("_web._blue.service", SRV, NoError, &["1 1 81 0a000001.addr.dc1.test.zone."]),
         ("_web._tcp.service.west", SRV, NoError, &["1 1 80 0a000004.addr.west.test.zone."]),
+        ("_web._blue", SRV, NoError, &["1 1 81 0a000001.addr.dc1.test.zone."]),
+        ("_web._tcp.west", SRV, NoError, &["1 1 80 0a000004.addr.west.test.zone."]),
+        ("_tcp.west", SRV, NoError, &[]),
+        ("portless.service", A, NoError, &["10.0.0.5"]),
+        ("portless.service", SRV, NoError, &[]),
         ("0a000004.addr.west", A, NoError, &["10.0.0.4"]),
         ("00000000000000000000000000000002.addr.dc1", AAAA, NoError, &["::2"]),
         ("alpha.node", A, NoError, &["10.0.0.1"]),

@@ -13,7 +13,7 @@ use quorate_log::url::{Location, Url};
 
 pub use self::catalog::{Catalog, Change, Unreadable};
 pub use self::names::BadInput;
-pub use self::record::{PREFIX, VALUE_BYTES_MAX, key_of, keys_of, read, value_of};
+pub use self::record::{PREFIX, VALUE_BYTES_MAX, datacenter_of, key_of, keys_of, read, value_of};
 use crate::proto::own::Member;
 
 /// The reserved service name that resolves to the cluster's members.

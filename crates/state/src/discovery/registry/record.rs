@@ -52,6 +52,12 @@ pub fn key_of(instance: &Instance) -> Bytes {
     format!("{PREFIX}{}/{}/{}", instance.service, instance.datacenter, instance.id).into()
 }
 
+/// The datacenter of the record at `key`, or `None` if no record can have that key.
+pub fn datacenter_of(key: &[u8]) -> Option<&str> {
+    let (_, rest) = str::from_utf8(key).ok()?.strip_prefix(PREFIX)?.split_once('/')?;
+    Some(rest.split_once('/').map_or(quorate_log::membership::DEFAULT_DATACENTER, |(datacenter, _)| datacenter))
+}
+
 pub fn value_of(instance: &Instance) -> Bytes {
     let Instance { id, address, healthy, tags: all_tags, metadata, tls_name, .. } = instance.clone();
     let tags: Vec<_> = all_tags.iter().filter(|tag| names::is_short_word(tag)).cloned().collect();
