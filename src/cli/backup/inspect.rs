@@ -97,6 +97,7 @@ fn facts_of_state(store: &Store) -> Result<Facts, Failure> {
         ("znodes", json!(znodes.tree().count())),
         ("sessions", json!(znodes.sessions().len())),
         ("zxid", json!(znodes.zxid())),
+        ("consul_keys", json!(store.consul().view().key_count())),
         ("alarms", alarms.iter().map(|alarm| alarm.alarm().as_str_name()).collect()),
         ("size_bytes", json!(store.size_bytes())),
     ])
