@@ -11,10 +11,12 @@ use http::header::{CONTENT_TYPE, TE};
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderValue, Uri};
 use prost::Message;
-use quorate_host::grpc::framing::{PREFIX_BYTES, framed};
+use prost::encoding::{WireType, encode_key, encode_varint};
+use quorate_host::grpc::framing::{PREFIX_BYTES, framed, prefix};
 use quorate_host::net::{dial, write_buffer};
 use quorate_log::url::Url;
-use quorate_state::methods::Method;
+use quorate_state::methods::{Method, PUT};
+use quorate_state::proto::etcd::{PutRequest, PutResponse};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tonic::{Code, Status};
@@ -22,6 +24,9 @@ use tonic::{Code, Status};
 use crate::grpc::client::connection::Dialer;
 
 const WINDOW_BYTES: u32 = 16 << 20;
+const COPIED_BYTES_MAX: usize = 64 << 10;
+/// The number of `PutRequest::value`.
+const VALUE_FIELD: u32 = 2;
 /// A call on a closed connection fails only after this long, or its client would fail a million times a second.
 const CLOSED_PAUSE: Duration = Duration::from_millis(100);
 const CLOSED: &str = "the server has closed the connection";
@@ -78,9 +83,20 @@ impl BenchConnection {
     ) -> Result<Out, Status> {
         let (response, mut requests) = self.open(method).await?;
         requests.send_data(framed(request), true).map_err(broken)?;
-        let mut responses = Responses::of(response).await?;
-        let answer = responses.next().await?.ok_or_else(|| Status::internal("the server sent no response"))?;
-        responses.next::<Out>().await.map(|_| answer)
+        only_answer(response).await
+    }
+
+    /// Sends a large value without copying it. Thousands of copies that wait, or are refused unsent, would take
+    /// gigabytes and much of the servers' CPU.
+    pub async fn put(&mut self, mut request: PutRequest) -> Result<PutResponse, Status> {
+        if request.value.len() <= COPIED_BYTES_MAX {
+            return self.call(PUT, &request).await;
+        }
+        let (response, mut requests) = self.open(PUT).await?;
+        let value = std::mem::take(&mut request.value);
+        requests.send_data(framed_up_to_value(&request, value.len()), false).map_err(broken)?;
+        requests.send_data(value, true).map_err(broken)?;
+        only_answer(response).await
     }
 
     pub async fn open<In, Out>(
@@ -101,6 +117,20 @@ impl BenchConnection {
         }
         self.streams.send_request(request, false).map_err(broken)
     }
+}
+
+/// The start of a message that is `request` with a value of `value_bytes`, which is to follow.
+fn framed_up_to_value(request: &PutRequest, value_bytes: usize) -> Bytes {
+    let mut fields = request.encode_to_vec();
+    encode_key(VALUE_FIELD, WireType::LengthDelimited, &mut fields);
+    encode_varint(value_bytes as u64, &mut fields);
+    [&prefix((fields.len() + value_bytes) as u32)[..], &fields].concat().into()
+}
+
+async fn only_answer<Out: Message + Default>(response: ResponseFuture) -> Result<Out, Status> {
+    let mut responses = Responses::of(response).await?;
+    let answer = responses.next().await?.ok_or_else(|| Status::internal("the server sent no response"))?;
+    responses.next::<Out>().await.map(|_| answer)
 }
 
 /// Reads the response messages of one gRPC call.
@@ -151,5 +181,17 @@ impl Responses {
         }
         joined.extend_from_slice(&last);
         Ok(Some(joined.freeze()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_put_in_two_parts_has_the_same_bytes() {
+        let (start, value) = (PutRequest { key: "key".into(), ..Default::default() }, Bytes::from(vec![7; 70_000]));
+        let parts = [framed_up_to_value(&start, value.len()), value.clone()];
+        assert_eq!(parts.concat(), framed(&PutRequest { value, ..start }));
     }
 }

@@ -163,7 +163,7 @@ impl Run {
 
     async fn put_at_random(&self, mut connection: BenchConnection) -> Result<(), Status> {
         while let Some(began) = self.tally.begin() {
-            self.tally.end(began, connection.call(PUT, &self.put(rand::random_range(0..self.load.keys))).await);
+            self.tally.end(began, connection.put(self.put(rand::random_range(0..self.load.keys))).await);
         }
         Ok(())
     }
