@@ -20,6 +20,8 @@ use crate::machine::StateMachine;
 /// The scrubber pauses this long after each piece, which limits it to about 20 MiB a second.
 const SCRUB_PAUSE: Duration = Duration::from_millis(50);
 const RELEASED_BYTES_MIN: u64 = 4 << 20;
+/// A busy member writes, and so maps, several times that much of the log in one round of maintenance.
+const RELEASE_CHECKS_PER_ROUND: u32 = 4;
 
 /// How many bytes of the log are read between two releases of its mapped pages.
 /// Values that clients read are paged in again after each release, so a long log is released less often.
@@ -46,23 +48,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) async fn run_maintenance(self) -> Result<(), Fault> {
         let (mut released, mut due_since) = ((None, LogIndex(0)), None);
         loop {
-            R::sleep(2 * self.shared.config.timing.heartbeat).await;
+            for _ in 0..RELEASE_CHECKS_PER_ROUND {
+                R::sleep(2 * self.shared.config.timing.heartbeat / RELEASE_CHECKS_PER_ROUND).await;
+                self.release_pages_if_due(&mut released).await;
+            }
             let current = self.shared.storage.snapshots.current();
             let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index());
             let snapshot_bytes = current.map_or(0, |file| file.bytes().len() as u64);
             self.take_snapshot_if_due(covered, snapshot_bytes, &mut due_since).await;
-            if self.should_release_log_pages(released, covered) {
-                let (disk, last) = (self.shared.storage.disk.clone(), self.shared.progress.lock().meta.last);
-                let is_new_snapshot = covered != released.0;
-                released = (covered, last.map_or(LogIndex(0), |last| last.index()));
-                R::blocking(move || {
-                    disk.release_log_pages();
-                    if is_new_snapshot {
-                        disk.release_snapshot_pages();
-                    }
-                })
-                .await;
-            }
             if let Some(index) = self.purgeable(self.free_space.space_plan().catch_up_bytes) {
                 self.raft.purge_log(index).await;
             }
@@ -119,6 +112,24 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if let Some(term) = self.leading_term().filter(|_| waiting_since.is_none()) {
             let batch = Batch { takes_snapshot: true, ..Batch::default() };
             self.raft.append(term, batch.encode_to_vec().into(), drop).await;
+        }
+    }
+
+    /// `released` is the last index of the snapshot and the applied index, as of the last release.
+    async fn release_pages_if_due(&self, released: &mut (Option<LogIndex>, LogIndex)) {
+        let covered =
+            self.shared.storage.snapshots.current().and_then(|file| file.meta().last).map(|last| last.index());
+        if self.should_release_log_pages(*released, covered) {
+            let (disk, last) = (self.shared.storage.disk.clone(), self.shared.progress.lock().meta.last);
+            let is_new_snapshot = covered != released.0;
+            *released = (covered, last.map_or(LogIndex(0), |last| last.index()));
+            R::blocking(move || {
+                disk.release_log_pages();
+                if is_new_snapshot {
+                    disk.release_snapshot_pages();
+                }
+            })
+            .await;
         }
     }
 
