@@ -33,6 +33,8 @@ pub struct Config {
     pub state_limits: StateLimits,
     pub watch: watch::Limits,
     pub znode_clients: clients::Limits,
+    /// A tree of znodes up to this size has its data in memory.
+    pub small_tree_bytes_max: u64,
     /// How much history auto-compaction keeps. With `None`, history stays until a client compacts it.
     pub retention: Option<Retention>,
     /// If `retention` is `None`: how much history is kept once the cluster has hosts and their churn nears the quota.
@@ -65,6 +67,7 @@ impl Default for Config {
             state_limits: StateLimits::NONE,
             watch: Default::default(),
             znode_clients: Default::default(),
+            small_tree_bytes_max: 8 << 20,
             retention: None,
             retention_with_hosts: Some(Duration::from_secs(3600)),
             comparison_interval: Some(Duration::from_secs(60)),

@@ -109,7 +109,8 @@ impl<R: Runtime> Node<R> {
         disk: Arc<dyn Disk>,
         transport: Arc<dyn Transport>,
     ) -> Result<Self, Fault> {
-        let (state, published) = MemberState::new(config.watch, config.znode_clients, engine.protocol);
+        let (state, published) =
+            MemberState::new(config.watch, config.znode_clients, config.small_tree_bytes_max, engine.protocol);
         let engine = Engine::start(engine, disk, transport, state).await?;
         let member = Arc::new(Member::new(engine, &published, config.state_limits));
         let logins = Arc::new(Logins::new(member.clone(), config.auth.clone(), published.tokens));

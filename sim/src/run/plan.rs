@@ -110,6 +110,12 @@ impl Setup {
             spares,
             ..Self::plain(members)
         };
+        // Znodes' data is then served from files, from memory, or from each in turn.
+        setup.node.small_tree_bytes_max = match setup.limits.snapshot_piece_bytes {
+            ..=2000 => 0,
+            2001..=8000 => 1000,
+            _ => 8 << 20,
+        };
         setup.let_followers_outpace_clients();
         setup
     }

@@ -49,6 +49,7 @@ pub struct MemberState {
     /// The last mark for a comparison of members, and the store's sections as they were frozen at that mark.
     marked: Mutex<Option<(u64, FrozenSections)>>,
     freed_bytes_at_snapshot: u64,
+    small_tree_bytes_max: u64,
     /// The newest protocol version whose commands this member knows.
     protocol: u32,
 }
@@ -63,7 +64,12 @@ pub struct Published {
 }
 
 impl MemberState {
-    pub(crate) fn new(watches: watch::Limits, znode_clients: clients::Limits, protocol: u32) -> (Self, Published) {
+    pub(crate) fn new(
+        watches: watch::Limits,
+        znode_clients: clients::Limits,
+        small_tree_bytes_max: u64,
+        protocol: u32,
+    ) -> (Self, Published) {
         let store = Store::default();
         let summary = Arc::new(Mutex::new(Summary::of(&store)));
         let (tokens, suspects, blocked_queries) = Default::default();
@@ -77,6 +83,7 @@ impl MemberState {
             marked: Mutex::default(),
             store,
             freed_bytes_at_snapshot: 0,
+            small_tree_bytes_max,
             protocol,
         };
         (state, published)
@@ -177,6 +184,8 @@ impl StateMachine for MemberState {
     }
 
     fn begin_entry(&mut self, index: LogIndex, batch: &Bytes) {
+        // Set for each entry, since loading a snapshot replaces the store.
+        self.store.copy_znode_data_up_to(self.small_tree_bytes_max);
         self.store.set_entry(Some((index, batch.clone())));
     }
 

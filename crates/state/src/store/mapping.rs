@@ -12,6 +12,11 @@ impl Store {
         self.keys.entry = entry;
     }
 
+    /// Has znodes' new data held in memory, while the tree is no larger than this.
+    pub fn copy_znode_data_up_to(&mut self, tree_bytes_max: u64) {
+        self.znodes.copy_data_up_to(tree_bytes_max);
+    }
+
     /// Switches to these views of applied entries, which are in order. An entry may be applied before it is in the WAL.
     pub fn relocate(&mut self, entries: &[LogEntry]) {
         self.keys.relocate(entries);

@@ -148,7 +148,9 @@ impl Znodes {
     /// no longer needed, which can be slow to drop.
     pub(crate) fn rebase(&mut self, image: ZnodesImage, file: SnapshotFile) -> impl Send + use<> {
         let replaced = self.tree.files.clone();
-        self.tree.files.rebase(Archive { file, offsets: image.offsets, end: image.tree.files.end() });
+        let archive = Archive { file, offsets: image.offsets, end: image.tree.files.end() };
+        let tree_bytes = self.tree.size_bytes();
+        self.tree.files.rebase(archive, tree_bytes);
         (replaced, image.tree)
     }
 }

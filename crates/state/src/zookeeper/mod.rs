@@ -182,6 +182,10 @@ impl Znodes {
         self.tree.files.current = entry.map(|(index, commands)| Source::Entry(index, commands));
     }
 
+    pub(crate) fn copy_data_up_to(&mut self, tree_bytes_max: u64) {
+        self.tree.files.copies.tree_bytes_max = tree_bytes_max;
+    }
+
     pub(crate) fn relocate(&mut self, entries: &[LogEntry]) {
         self.tree.files.relocate(entries);
     }

@@ -1,6 +1,7 @@
 //! The tree of znodes. A clone is cheap, and is unaffected by later writes.
 
 mod acls;
+mod copies;
 mod data;
 mod znode;
 
@@ -11,8 +12,8 @@ use bytes::Bytes;
 use quorate_log::storage::damage::Damage;
 
 use self::acls::Acls;
-use self::data::DataFiles;
 pub(super) use self::data::{Archive, Source};
+use self::data::{Data, DataFiles};
 pub use self::znode::{Lifetime, Znode};
 use super::acl::Acl;
 use super::path::Key;
@@ -136,20 +137,24 @@ impl Tree {
 
     /// Inserts or replaces a znode. As with `remove`, the caller must update the parent's counts.
     pub(super) fn insert(&mut self, key: &Key, numbers: Znode, data: Option<&[u8]>, acl: &[Acl]) -> Znode {
-        let node = Znode { data: data.map(|data| self.files.add(data)), acl: self.acls.acquire(acl), ..numbers };
+        let node = Znode { data: data.map(|data| self.add_data(data)), acl: self.acls.acquire(acl), ..numbers };
         let mut replaced = None;
         self.nodes.update(key.bytes(), |old| {
             replaced = old;
             node
         });
         self.count_size(key, &node, 1);
-        replaced.into_iter().for_each(|old| self.forget(key, &old));
+        if let Some(old) = replaced {
+            self.forget(key, &old);
+            self.files.forget(old.data);
+        }
         node
     }
 
     pub(super) fn remove(&mut self, key: &Key) {
         let node = self.nodes.remove(key.bytes()).expect("keys come from the tree");
         self.forget(key, &node);
+        self.files.forget(node.data);
     }
 
     /// Changes a znode's numbers.
@@ -164,12 +169,13 @@ impl Tree {
     }
 
     pub(super) fn set_data(&mut self, key: &Key, data: Option<&[u8]>, change: impl FnOnce(&mut Znode)) -> Znode {
-        let (data, mut old_bytes) = (data.map(|data| self.files.add(data)), 0);
+        let (data, mut old) = (data.map(|data| self.add_data(data)), Znode::default());
         let node = self.update(key, |node| {
-            (old_bytes, node.data) = (node.data_bytes(), data);
+            (old, node.data) = (*node, data);
             change(node);
         });
-        let growth = node.data_bytes() as i64 - old_bytes as i64;
+        self.files.forget(old.data);
+        let growth = node.data_bytes() as i64 - old.data_bytes() as i64;
         (self.size_bytes, self.data_bytes) = (self.size_bytes + growth, self.data_bytes + growth);
         node
     }
@@ -183,6 +189,10 @@ impl Tree {
         self.count_size(key, &node, 1);
         self.forget(key, &old);
         node
+    }
+
+    fn add_data(&mut self, data: &[u8]) -> Data {
+        self.files.add(data, self.size_bytes())
     }
 
     fn forget(&mut self, key: &Key, node: &Znode) {

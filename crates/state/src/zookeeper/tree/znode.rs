@@ -1,6 +1,7 @@
 //! One znode, as the tree holds it.
 
 use super::acls::AclId;
+use super::copies::SlotId;
 use super::data::Data;
 use crate::btree::{KeyCount, Packer, Unpacker, Value};
 use crate::proto::znode as proto;
@@ -113,8 +114,10 @@ impl Value for Znode {
             Lifetime::Ttl(ttl_ms) => [3, ttl_ms].into_iter().for_each(|number| out.put(number)),
         }
         out.put(self.data.map_or(0, |data| u64::from(data.length) + 1));
-        if let Some(Data { address, checksum, .. }) = self.data {
-            [address, checksum.into()].into_iter().for_each(|number| out.put(number));
+        if let Some(Data { address, checksum, copy, .. }) = self.data {
+            // The slot shares a number with the checksum, so that it costs a large tree nothing.
+            let slot = u64::from(copy.map_or(0, SlotId::get));
+            [address, slot << 32 | u64::from(checksum)].into_iter().for_each(|number| out.put(number));
         }
     }
 
@@ -137,10 +140,9 @@ impl Value for Znode {
                 2 => Lifetime::Ephemeral(numbers.take() as i64),
                 _ => Lifetime::Ttl(numbers.take()),
             },
-            data: numbers.take().checked_sub(1).map(|length| Data {
-                length: length as u32,
-                address: numbers.take(),
-                checksum: numbers.take() as u32,
+            data: numbers.take().checked_sub(1).map(|length| {
+                let (address, both) = (numbers.take(), numbers.take());
+                Data { address, length: length as u32, checksum: both as u32, copy: SlotId::new((both >> 32) as u32) }
             }),
         }
     }
