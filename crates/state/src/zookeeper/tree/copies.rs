@@ -4,7 +4,7 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use imbl::Vector;
+const CHUNK_SLOTS: usize = 64;
 
 /// The place of a copy, counted from 1. It may since have gone to other data, which has another address.
 pub type SlotId = NonZeroU32;
@@ -18,7 +18,9 @@ enum Slot {
 /// Each copy is some znode's present data, and was made while the tree was small, which bounds them all.
 #[derive(Clone, Default)]
 pub struct Copies {
-    slots: Vector<Slot>,
+    /// A clone of the tree shares the chunks, and a write copies only the one that it changes.
+    chunks: Arc<Vec<Arc<[Slot; CHUNK_SLOTS]>>>,
+    slot_count: usize,
     first_free: Option<SlotId>,
     /// The last copy that was removed. Data is often replaced by as much, which then needs no allocation.
     spare: Option<Arc<[u8]>>,
@@ -30,13 +32,9 @@ fn index_of(id: SlotId) -> usize {
     id.get() as usize - 1
 }
 
-fn id_of(index: usize) -> SlotId {
-    SlotId::MIN.saturating_add(index as u32)
-}
-
 impl Copies {
     pub fn get(&self, id: SlotId, wanted: u64) -> Option<&[u8]> {
-        match self.slots.get(index_of(id))? {
+        match &self.chunks.get(index_of(id) / CHUNK_SLOTS)?[index_of(id) % CHUNK_SLOTS] {
             Slot::Used { address, data } if *address == wanted => Some(data),
             _ => None,
         }
@@ -48,11 +46,8 @@ impl Copies {
             return None;
         }
         let used = Slot::Used { address, data: self.copy_of(data) };
-        let Some(id) = self.first_free else {
-            self.slots.push_back(used);
-            return Some(id_of(self.slots.len() - 1));
-        };
-        if let Slot::Free { next } = self.slots.set(index_of(id), used) {
+        let id = self.first_free.unwrap_or_else(|| self.new_slot());
+        if let Slot::Free { next } = self.replace(id, used) {
             self.first_free = next;
         }
         Some(id)
@@ -60,7 +55,7 @@ impl Copies {
 
     pub fn remove(&mut self, id: SlotId, address: u64) {
         if self.get(id, address).is_some()
-            && let Slot::Used { data, .. } = self.slots.set(index_of(id), Slot::Free { next: self.first_free })
+            && let Slot::Used { data, .. } = self.replace(id, Slot::Free { next: self.first_free })
         {
             (self.first_free, self.spare) = (Some(id), Some(data));
         }
@@ -69,9 +64,23 @@ impl Copies {
     /// Drops all copies if the tree has outgrown them, and a snapshot holds them all: the addresses before `end`.
     pub fn drop_if_outgrown(&mut self, end: u64, tree_bytes: u64) {
         let is_later = |slot: &Slot| matches!(slot, Slot::Used { address, .. } if *address >= end);
-        if tree_bytes > self.tree_bytes_max && !self.slots.iter().any(is_later) {
+        if tree_bytes > self.tree_bytes_max && !self.chunks.iter().flat_map(|chunk| chunk.iter()).any(is_later) {
             *self = Self { tree_bytes_max: self.tree_bytes_max, ..Self::default() };
         }
+    }
+
+    fn new_slot(&mut self) -> SlotId {
+        if self.slot_count.is_multiple_of(CHUNK_SLOTS) {
+            Arc::make_mut(&mut self.chunks).push(Arc::new([const { Slot::Free { next: None } }; CHUNK_SLOTS]));
+        }
+        let id = SlotId::MIN.saturating_add(self.slot_count as u32);
+        self.slot_count += 1;
+        id
+    }
+
+    fn replace(&mut self, id: SlotId, slot: Slot) -> Slot {
+        let chunk = Arc::make_mut(&mut Arc::make_mut(&mut self.chunks)[index_of(id) / CHUNK_SLOTS]);
+        std::mem::replace(&mut chunk[index_of(id) % CHUNK_SLOTS], slot)
     }
 
     fn copy_of(&mut self, data: &[u8]) -> Arc<[u8]> {
