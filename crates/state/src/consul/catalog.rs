@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
 
+use super::NODE_CHECK;
 use super::registry::record_key;
 use super::view::Usage;
 use crate::proto::consul::row::Kind;
@@ -63,9 +64,16 @@ impl NodeEntry {
         from_first.take_while(move |(service, _)| service == service_id).filter_map(|(_, id)| self.check(id))
     }
 
-    /// The worst status among the checks of a service and those of the whole node.
+    /// The checks of the whole node, and then those of the service. A copy from the registry has a lease, and is alive
+    /// whether or not its host serves Consul's API, so `serfHealth` does not count for it.
+    pub fn checks_for<'a>(&'a self, service_id: &'a str) -> impl Iterator<Item = &'a Check> {
+        let is_copy = self.service(service_id).is_some_and(|service| !service.registry_key.is_empty());
+        self.checks_of("").filter(move |check| !is_copy || check.id != NODE_CHECK).chain(self.checks_of(service_id))
+    }
+
+    /// The worst status among the [checks for](Self::checks_for) a service.
     pub fn status_of(&self, service_id: &str) -> Status {
-        self.checks_of("").chain(self.checks_of(service_id)).map(Check::status).min().unwrap_or(Status::Passing)
+        self.checks_for(service_id).map(Check::status).min().unwrap_or(Status::Passing)
     }
 
     /// How many services and checks the node has.

@@ -142,6 +142,14 @@ fn the_catalog_has_the_registrys_instances_from_before_and_after_its_first_comma
     };
     assert_eq!(shown(store), [("::1".to_owned(), 81, Status::Critical), ("h1".to_owned(), 80, Status::Passing)]);
     assert_eq!(run_as(store, "", register("h1", "web:0@h1", "web")).unwrap_err().status, 400);
+    run(store, report("h1"));
+    pass_ms(store, 10_100);
+    assert_eq!(shown(store)[1].2, Status::Passing, "the host may merely have stopped serving Consul's API");
+    run(
+        store,
+        Kind::Deregister(Deregister { datacenter: "dc1".to_owned(), node: "h1".to_owned(), ..Deregister::default() }),
+    );
+    assert_eq!(shown(store).len(), 2);
     store.apply(&delete("/", "0"), false).unwrap();
     assert_eq!((shown(store), store.consul.size_bytes()), (Vec::new(), 0));
 }
@@ -271,7 +279,7 @@ fn random_command(random: &mut SmallRng) -> store::Command {
 fn contents(view: &View, scope: &Scope) -> String {
     let shown = |check: &Check| Check { latest_output: String::new(), ..check.clone() };
     let instance = |(entry, service): (&catalog::NodeEntry, &Service)| {
-        let checks = Vec::from_iter(entry.checks_of("").chain(entry.checks_of(&service.id)).map(shown));
+        let checks = Vec::from_iter(entry.checks_for(&service.id).map(shown));
         format!("{:?}", (entry.node(), service, checks))
     };
     let whole = |entry: &catalog::NodeEntry| {

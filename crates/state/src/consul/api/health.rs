@@ -82,11 +82,7 @@ fn instances(selection: Selection, name: String, only_passing: bool) -> Plan {
         let instances = instances.map(|(entry, service)| ShownHealth {
             node: ShownNode::of(entry.node()),
             service: ShownService::of(service),
-            checks: entry
-                .checks_of("")
-                .chain(entry.checks_of(&service.id))
-                .map(|check| ShownCheck::of(entry, check))
-                .collect(),
+            checks: entry.checks_for(&service.id).map(|check| ShownCheck::of(entry, check)).collect(),
         });
         reply::list(instances.filter(|instance| selection.accepts(instance)), selection.bytes_max)
     })
