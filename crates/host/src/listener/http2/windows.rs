@@ -19,6 +19,10 @@ pub const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
 const STREAM_WINDOW_BYTES_MIN: usize = 1 << 10;
 /// The windows of all of a connection's paused requests add up to about this.
 const PAUSED_BYTES_TARGET: usize = 8 << 20;
+/// A request keeps its window in its turn, and a narrower one than this makes it arrive in many costly steps. So the
+/// windows may add up to `PAUSED_BYTES_MAX` before they go below it.
+const EFFICIENT_WINDOW_BYTES: usize = 64 << 10;
+const PAUSED_BYTES_MAX: usize = 32 << 20;
 /// The connection's window follows the withheld bytes in steps of this size, up to the maximum.
 const WITHHELD_STEP_BYTES: usize = 1 << 20;
 const WITHHELD_BYTES_MAX: usize = 1 << 30;
@@ -43,7 +47,9 @@ impl Pauses {
     pub fn begin(&self, window_bytes_max: usize) {
         self.change(|counts| {
             counts.requests += 1;
-            let share = (PAUSED_BYTES_TARGET / counts.requests.next_power_of_two()).min(window_bytes_max);
+            let shares = counts.requests.next_power_of_two();
+            let share = (PAUSED_BYTES_TARGET / shares).max(EFFICIENT_WINDOW_BYTES);
+            let share = share.min(PAUSED_BYTES_MAX / shares).min(window_bytes_max);
             counts.wanted_window = Some(share.clamp(STREAM_WINDOW_BYTES_MIN, STREAM_WINDOW_BYTES as usize) as u32);
         });
     }
