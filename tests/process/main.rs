@@ -3,6 +3,7 @@
 mod alarms;
 mod client;
 mod cluster;
+mod consul;
 mod datacenters;
 mod discovery;
 mod embed;

@@ -12,6 +12,7 @@ use serde_json::json;
 
 use crate::cli::connection::endpoints::Endpoints;
 use crate::cli::output::{Output, table};
+use crate::cli::services::plain;
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -38,12 +39,12 @@ impl Action {
         match self {
             Self::Create { user, description } => {
                 let token = Token { user, description, ..Token::default() };
-                let AddTokenResponse { id, secret } = client.write(CONSUL_ADD_TOKEN, token).await?;
+                let AddTokenResponse { id, secret } = client.write(CONSUL_ADD_TOKEN, token).await.map_err(plain)?;
                 eprintln!("note: the token's id is {id}; the token itself cannot be shown again");
                 output.print(|| json!({ "id": id, "token": secret }), [&secret])?;
             }
             Self::List => {
-                let tokens = client.read(CONSUL_LIST_TOKENS, Empty {}).await?.tokens;
+                let tokens = client.read(CONSUL_LIST_TOKENS, Empty {}).await.map_err(plain)?.tokens;
                 let json = |Token { id, user, description, created_ms, .. }: &Token| json!({ "id": id, "user": user, "description": description, "created_ms": created_ms });
                 let row = |token: &Token| {
                     let days =
@@ -55,7 +56,7 @@ impl Action {
                 output.print(|| json!({ "tokens": Vec::from_iter(tokens.iter().map(json)) }), lines)?;
             }
             Self::Revoke { id } => {
-                client.write(CONSUL_REVOKE_TOKEN, RevokeTokenRequest { id: id.clone() }).await?;
+                client.write(CONSUL_REVOKE_TOKEN, RevokeTokenRequest { id: id.clone() }).await.map_err(plain)?;
                 output.print(|| json!({ "revoked": id }), [format!("Revoked {id}.")])?;
             }
         }

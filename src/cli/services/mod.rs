@@ -163,7 +163,7 @@ impl Service {
 }
 
 /// Turns a refusal into the member's message without its `quorate: ` prefix, which is added again on printing.
-fn plain(error: Error) -> Failure {
+pub(super) fn plain(error: Error) -> Failure {
     match error {
         Error::Refused { message, .. } => message.trim_start_matches("quorate: ").replace(char::is_control, " ").into(),
         error => error.into(),

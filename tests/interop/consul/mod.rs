@@ -1,5 +1,7 @@
 //! Compares Quorate with real Consul, and runs real Consul clients against Quorate.
 
+mod import;
+
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -24,8 +26,13 @@ impl RealConsul {
 
     /// Starts the node `name` of the datacenter `datacenter`, and waits until it is in its own catalog.
     async fn start(name: &str, datacenter: &str) -> Self {
+        Self::start_with(name, datacenter, json!({})).await
+    }
+
+    /// Likewise, with further settings of its configuration file.
+    async fn start_with(name: &str, datacenter: &str, further: Value) -> Self {
         let (port, peer_ports, home) = (Port::reserve(), [Port::reserve(), Port::reserve()], TempDir::new().unwrap());
-        let settings = json!({
+        let mut settings = json!({
             "node_name": name, "datacenter": datacenter, "bind_addr": Self::ADDRESS, "client_addr": "127.0.0.1",
             "ports": {
                 "http": port.number, "server": peer_ports[0].number, "serf_lan": peer_ports[1].number,
@@ -33,6 +40,7 @@ impl RealConsul {
             },
             "disable_update_check": true, "connect": { "enabled": false }, "log_level": "warn",
         });
+        settings.as_object_mut().unwrap().extend(further.as_object().unwrap().clone());
         let file = home.path().join("consul.json");
         std::fs::write(&file, settings.to_string()).unwrap();
         let process = Process::spawn(command(peer("consul")).args(["agent", "-dev", "-config-file"]).arg(file));

@@ -5,6 +5,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::assert_mentions;
+use crate::support::consul::Consul;
 use crate::support::ports::Port;
 use crate::support::process::{Process, output_of, quorate};
 use crate::support::services::{Terminal, is_alive, pid_of};
@@ -13,17 +14,19 @@ use crate::support::zookeeper::word;
 struct Dev {
     folder: TempDir,
     ports: Vec<Port>,
+    consul_port: Port,
 }
 
 impl Dev {
     fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), ports: Port::reserve_in_a_row(8) }
+        Self { folder: TempDir::new().unwrap(), ports: Port::reserve_in_a_row(8), consul_port: Port::reserve() }
     }
 
     fn spawn(&self) -> Process {
         let mut command = quorate();
         command.args(["dev", "--port", &self.ports[0].number.to_string()]).current_dir(&self.folder);
         command.arg(format!("--listen-dns={}", self.ports[0].for_dns()));
+        command.arg(format!("--listen-consul-urls={}", self.consul_port.url()));
         Process::spawn(command.env("QUORATE_LOG", "quorate=info"))
     }
 
@@ -62,6 +65,8 @@ async fn the_dev_cluster_serves_the_subcommands_and_keeps_its_data() {
         &[&[0, 1, 2].map(|member| dev.endpoint(member)).join(","), "put greeting", "dig @127.0.0.2"],
     );
     assert_eq!(word(&dev.ports[7], "isro").await, "rw");
+    assert_mentions(&cluster.stdout(), &[&format!("Consul:    {}", dev.consul_port.url())]);
+    assert_eq!(Consul::at(&dev.consul_port).read("/v1/agent/self").await["Config"]["NodeName"], "dev1");
     let mut watch = Process::spawn(&mut dev.client(2, "watch pet/ --prefix --rev 1"));
 
     assert_eq!(dev.run(0, "put pet/cat meow").await, "OK\n");
