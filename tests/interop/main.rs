@@ -17,6 +17,7 @@ mod differential;
 mod etcdctl;
 mod kubernetes;
 mod locks;
+mod patroni;
 mod proxy;
 mod zookeeper;
 

@@ -71,6 +71,7 @@ impl Exchange {
         let mut reply = self.head().await;
         match reply.header("content-length") {
             Some(length) => reply.text = self.read(length.parse().unwrap()).await,
+            None if reply.status == 204 => {}
             None => {
                 while let Some(chunk) = self.chunk().await {
                     reply.text += &chunk;

@@ -1,6 +1,12 @@
 //! Compares Quorate with real Consul, and runs real Consul clients against Quorate.
 
+mod command;
+mod host;
 mod import;
+mod patroni;
+mod prometheus;
+mod traefik;
+mod vault;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
