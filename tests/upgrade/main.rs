@@ -1,5 +1,6 @@
 //! Rolls a cluster from the last release to this build. `just upgrade` builds that release, and runs this.
 
+mod consul;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -36,6 +37,7 @@ async fn restart(member: &mut Member, program: &Path, writers: &Writers) {
     member.stop().await;
     writers.await_more(WRITES_PER_STEP).await;
     member.program = program.into();
+    consul::set_listener(member, program != released());
     member.start();
     member.client().await;
     writers.await_more(WRITES_PER_STEP).await;
@@ -53,11 +55,15 @@ async fn three_members_are_upgraded_under_load_and_one_goes_there_and_back() {
     let lease = client.call(LEASE_GRANT, LeaseGrantRequest { id: 0, ttl: 3600 }).await.unwrap().id;
     client.call(PUT, PutRequest { lease, ..pair("leased", "kept") }).await.unwrap();
     cluster[0].session().await.ok(create_as(znode("/znode", "kept", flags::PERSISTENT))).await;
+    let _registration = consul::register(&old, &cluster).await;
     let writers = Writers::start(cluster.iter());
 
     let mut snapshots_installed = 0;
     for (index, program) in [(0, &new), (1, &new), (0, &old), (0, &new), (2, &new)] {
         assert_eq!(overview(&cluster[index]).await.cluster_version, 1);
+        for member in cluster.iter().filter(|member| member.program == new) {
+            consul::assert_waits(member).await;
+        }
         restart(&mut cluster[index], program, &writers).await;
         snapshots_installed +=
             usize::from(cluster[index].process().stderr().contains("installed the leader's snapshot"));
@@ -65,6 +71,7 @@ async fn three_members_are_upgraded_under_load_and_one_goes_there_and_back() {
     assert!(snapshots_installed > 0, "no snapshot has passed between members");
     let is_done = |overview: OverviewResponse| overview.cluster_version == PROTOCOL && overview.findings.is_empty();
     eventually("the cluster to move on", async || is_done(overview(&cluster[0]).await).then_some(())).await;
+    consul::assert_serves(&cluster).await;
     writers.await_more(WRITES_PER_STEP).await;
 
     let ledger = writers.finish().await;
@@ -79,6 +86,7 @@ async fn three_members_are_upgraded_under_load_and_one_goes_there_and_back() {
     cluster[0].stop().await;
     let before = files::contents(&cluster[0].data_dir);
     cluster[0].program = old;
+    consul::set_listener(&mut cluster[0], false);
     assert!(cluster[0].start().failure().await.contains("format 2"));
     assert_eq!(files::contents(&cluster[0].data_dir), before);
 }
