@@ -63,7 +63,7 @@ mutants *args:
 mutation-score *args:
     python3 -B scripts/mutation_score.py {{args}}
 
-# Install real etcd, ZooKeeper and their clients, and test against them; QUORATE_SEED picks the random requests
+# Install real etcd, ZooKeeper, Consul and their clients, and test against them; QUORATE_SEED picks the random requests
 interop *args:
     scripts/install-peers
     cargo test --test interop {{args}}
@@ -85,6 +85,11 @@ bench-etcd *args:
 bench-zookeeper *args:
     cargo build --release --bin quorate
     python3 benches/zookeeper.py --zookeeper "$(scripts/install-peers zookeeper)/zookeeper" {{args}}
+
+# Measure real Consul and Quorate in turn, and print the table
+bench-consul *args:
+    cargo build --release --bin quorate
+    python3 benches/consul.py --consul "$(scripts/install-peers consul)/consul" {{args}}
 
 # Measure how changes reach subscribers, and how clients spread
 bench-discovery:

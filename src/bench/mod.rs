@@ -1,6 +1,7 @@
 //! A load generator for any server of the etcd API.
 
 mod connection;
+pub mod consul;
 mod tally;
 mod watchers;
 pub mod zookeeper;

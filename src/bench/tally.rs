@@ -43,7 +43,11 @@ impl Tally {
     }
 
     pub fn end<T>(&self, began: Instant, outcome: Result<T, Status>) -> Option<T> {
-        let (now, mut figures) = (Instant::now(), self.figures.lock());
+        self.end_at(began, Instant::now(), outcome)
+    }
+
+    pub fn end_at<T>(&self, began: Instant, now: Instant, outcome: Result<T, Status>) -> Option<T> {
+        let mut figures = self.figures.lock();
         let counts = now >= self.from && self.until.is_none_or(|until| now < until);
         match outcome {
             Ok(answer) if counts => {
@@ -62,7 +66,11 @@ impl Tally {
     }
 
     pub fn figures(&self) -> BenchResults {
-        let (end, figures) = (self.until.unwrap_or_else(Instant::now), self.figures.lock().clone());
+        self.figures_at(self.until.unwrap_or_else(Instant::now))
+    }
+
+    pub fn figures_at(&self, end: Instant) -> BenchResults {
+        let figures = self.figures.lock().clone();
         let longest_gap = figures.longest_gap.max(end.saturating_duration_since(figures.last_success));
         BenchResults { took: end.saturating_duration_since(self.from), longest_gap, ..figures }
     }

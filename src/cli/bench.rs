@@ -104,7 +104,7 @@ impl Bench {
         }
         let measured = unless(process::stop_signal()?, self.measure(&load, present)).await;
         let tidied = if self.keep { Ok(()) } else { load.delete_keys().await };
-        self.print(&measured.ok_or("interrupted")?.map_err(|status| describe(&status))?)?;
+        print(&measured.ok_or("interrupted")?.map_err(|status| describe(&status))?, self.json)?;
         Ok(tidied.map_err(|status| format!("cannot delete the keys under {:?}: {}", self.prefix, describe(&status)))?)
     }
 
@@ -116,32 +116,32 @@ impl Bench {
         let _idle = load.open_idle_watchers(self.idle_watchers).await?;
         load.run(self.workload).await
     }
+}
 
-    fn print(&self, figures: &BenchResults) -> Result<(), Failure> {
-        let BenchResults { took, latencies_micros, longest_gap, failures, .. } = figures;
-        let (operations, reason) = (latencies_micros.len(), figures.first_failure.as_ref().map(describe));
-        if operations == 0 {
-            return Err(format!("no operation succeeded: {}", reason.as_deref().unwrap_or("none ended in time")).into());
-        }
-        let (rate, gap_ms) = (operations as f64 / took.as_secs_f64(), longest_gap.as_secs_f64() * 1e3);
-        let latencies = PERCENTILES.map(|(name, share)| (name, latencies_micros.value_at_quantile(share) as f64 / 1e3));
-        let mut out = std::io::stdout();
-        if self.json {
-            let latency_ms = serde_json::Map::from_iter(latencies.map(|(name, ms)| (name.to_owned(), ms.into())));
-            let report = json!({
-                "operations": operations,
-                "seconds": took.as_secs_f64(),
-                "per_second": rate,
-                "latency_ms": latency_ms,
-                "longest_gap_ms": gap_ms,
-                "failures": failures,
-                "first_failure": reason,
-            });
-            return Ok(writeln!(out, "{report}")?);
-        }
-        writeln!(out, "Rate         {rate:.0}/s ({operations} in {took:.1?})")?;
-        writeln!(out, "Latency, ms  {}", latencies.map(|(name, ms)| format!("{name} {ms:.2}")).join("   "))?;
-        writeln!(out, "Longest gap  {gap_ms:.0} ms")?;
-        Ok(reason.map_or(Ok(()), |reason| writeln!(out, "Failures     {failures}, the first: {reason}"))?)
+pub fn print(figures: &BenchResults, as_json: bool) -> Result<(), Failure> {
+    let BenchResults { took, latencies_micros, longest_gap, failures, .. } = figures;
+    let (operations, reason) = (latencies_micros.len(), figures.first_failure.as_ref().map(describe));
+    if operations == 0 {
+        return Err(format!("no operation succeeded: {}", reason.as_deref().unwrap_or("none ended in time")).into());
     }
+    let (rate, gap_ms) = (operations as f64 / took.as_secs_f64(), longest_gap.as_secs_f64() * 1e3);
+    let latencies = PERCENTILES.map(|(name, share)| (name, latencies_micros.value_at_quantile(share) as f64 / 1e3));
+    let mut out = std::io::stdout();
+    if as_json {
+        let latency_ms = serde_json::Map::from_iter(latencies.map(|(name, ms)| (name.to_owned(), ms.into())));
+        let report = json!({
+            "operations": operations,
+            "seconds": took.as_secs_f64(),
+            "per_second": rate,
+            "latency_ms": latency_ms,
+            "longest_gap_ms": gap_ms,
+            "failures": failures,
+            "first_failure": reason,
+        });
+        return Ok(writeln!(out, "{report}")?);
+    }
+    writeln!(out, "Rate         {rate:.0}/s ({operations} in {took:.1?})")?;
+    writeln!(out, "Latency, ms  {}", latencies.map(|(name, ms)| format!("{name} {ms:.2}")).join("   "))?;
+    writeln!(out, "Longest gap  {gap_ms:.0} ms")?;
+    Ok(reason.map_or(Ok(()), |reason| writeln!(out, "Failures     {failures}, the first: {reason}"))?)
 }

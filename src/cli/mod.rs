@@ -91,7 +91,7 @@ enum Command {
     /// Move in from ZooKeeper, or measure a server of its protocol
     #[command(subcommand)]
     Zk(Box<zookeeper::Zk>),
-    /// Manage the tokens of Consul's API, or move in from Consul
+    /// Manage the tokens of Consul's API, move in from Consul, or load a server of that API
     Consul(Box<consul::Consul>),
     /// Load any server of the etcd API, and print its rate and latencies
     Bench(bench::Bench),

@@ -1,15 +1,12 @@
 //! `quorate consul import`.
 
-use std::path::PathBuf;
-
 use clap::Args;
-use quorate::consul::source::Source;
-use quorate::flags::{Failure, datacenter, key_pair};
-use quorate_host::tls::{ClientTlsSettings, Connector, Trust};
+use quorate::flags::{Failure, datacenter};
 use quorate_log::url::Endpoint;
 use quorate_remote::consul::import::{Imported, Importer, LeftOut};
 use serde_json::json;
 
+use super::source::SourceFlags;
 use crate::cli::connection::endpoints::Endpoints;
 use crate::cli::meter::Meter;
 use crate::cli::output::Output;
@@ -18,15 +15,8 @@ use crate::cli::output::Output;
 pub struct Import {
     /// A Consul agent, as http[s]://host:port. Its token is read from CONSUL_HTTP_TOKEN
     url: Endpoint,
-    /// The CAs that vouch for it [default: the system's]
-    #[arg(long, value_name = "FILE")]
-    source_cacert: Option<PathBuf>,
-    /// The certificate to show to it
-    #[arg(long, value_name = "FILE")]
-    source_cert_file: Option<PathBuf>,
-    /// Its private key
-    #[arg(long, value_name = "FILE")]
-    source_key_file: Option<PathBuf>,
+    #[command(flatten)]
+    flags: SourceFlags,
     /// The cluster's datacenter that gets the catalog's entries [default: that of the member which answers]
     #[arg(long, value_name = "NAME", value_parser = datacenter)]
     datacenter: Option<String>,
@@ -45,19 +35,8 @@ pub struct Import {
 }
 
 impl Import {
-    fn source(&self) -> Result<Source, Failure> {
-        let tls = ClientTlsSettings {
-            identity: key_pair("source-", self.source_cert_file.clone(), self.source_key_file.clone())?,
-            trust: self.source_cacert.clone().map_or(Trust::SystemCas, Trust::CaFile),
-            ..ClientTlsSettings::default()
-        };
-        let url = self.url.url(self.source_cacert.is_some() || tls.identity.is_some())?;
-        let token = std::env::var("CONSUL_HTTP_TOKEN").ok().map(|token| token.trim().to_owned());
-        Ok(Source { url, token: token.filter(|token| !token.is_empty()), tls: Connector::new(tls)? })
-    }
-
     pub async fn run(self, endpoints: &Endpoints, output: Output) -> Result<(), Failure> {
-        let (source, target, meter) = (self.source()?, endpoints.client().await?.0, Meter::of("keys"));
+        let (source, target, meter) = (self.flags.source(&self.url)?, endpoints.client().await?.0, Meter::of("keys"));
         let progress = |stage, done, total| meter.show(stage, done, total);
         let importer = Importer {
             source: &source,

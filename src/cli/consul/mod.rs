@@ -1,7 +1,9 @@
 //! `quorate consul`.
 
 pub(crate) mod agent;
+mod bench;
 mod import;
+mod source;
 mod tokens;
 
 use clap::{Args, Subcommand};
@@ -27,6 +29,8 @@ enum Action {
     Token(tokens::Action),
     /// Copy a running Consul's keys and external catalog entries into the cluster, and verify the copy
     Import(import::Import),
+    /// Load any server of Consul's API, and print its rate and latencies
+    Bench(bench::Bench),
 }
 
 impl Consul {
@@ -34,6 +38,7 @@ impl Consul {
         match self.action {
             Action::Token(action) => action.run(&self.endpoints, self.output).await,
             Action::Import(import) => import.run(&self.endpoints, self.output).await,
+            Action::Bench(bench) => bench.run(self.output).await,
         }
     }
 }
