@@ -9,6 +9,7 @@ use quorate_state::proto::consul::command::Kind;
 use super::expected::{self, is_met};
 use super::grants_of;
 use crate::check::model::{Replay, State};
+use crate::cluster;
 use crate::consul::client::AGENT;
 use crate::consul::model::keys::Draft;
 use crate::consul::record::{Answer, Exchange};
@@ -27,10 +28,8 @@ pub fn state_shown<'a>(exchange: &Exchange, read: &Read, answer: &Answer, replay
         && answer.status == 500
         && answer.body == "No path to datacenter"
     {
-        // The member goes by its own state. It may have no profile of the members in that datacenter.
-        let is_own = exchange.member.map_or(AGENT.0, crate::cluster::datacenter) == datacenter;
-        let lacks_it = |state: &&State| !is_own && state.consul.nodes.keys().all(|(other, _)| other != datacenter);
-        return states(replay, Duration::ZERO, exchange.ended).find(lacks_it);
+        // A member that is behind may know of no datacenter but its own, as in the first state.
+        return replay.states.first().filter(|_| exchange.member.map_or(AGENT.0, cluster::datacenter) != datacenter);
     }
     let began = if read.mode == Mode::Stale { Duration::ZERO } else { exchange.began };
     states(replay, began, exchange.ended).find(|state| match grants_of(exchange, state) {

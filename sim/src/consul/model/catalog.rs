@@ -6,11 +6,10 @@ use quorate_state::proto::consul::node::Origin;
 use quorate_state::proto::consul::register::Existing;
 use quorate_state::proto::consul::{Check, Deregister, Node, NodeReport, Register, Service, Status, UpdateCheck};
 
-use super::section::{Entry, NodeName, Section, node_name};
+use super::section::{Entry, NODE_CHECK, NodeName, Section, node_name};
 use super::timers::Purpose;
 use super::{Model, has_failed};
 
-const NODE_CHECK: &str = "serfHealth";
 const NODE_TTL_MS: u64 = 10_000;
 const NODE_REMOVAL_MS: u64 = 72 * 3_600_000;
 const OUTPUT_DELAY_MS: u64 = 5 * 60_000;

@@ -9,6 +9,7 @@ use quorate_state::proto::consul::{Check, KeyEntry, Node, Service, Session, Stat
 
 /// What each row counts against the quota beside its encoded size.
 const ROW_BYTES: u64 = 64;
+pub const NODE_CHECK: &str = "serfHealth";
 
 /// A node's datacenter, and its name in lower case.
 pub type NodeName = (String, String);
@@ -27,9 +28,13 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// The checks of the whole node, and then those of the service.
+    /// The checks of the whole node and of the service. A copy from the registry does not depend on `serfHealth`.
     pub fn checks_for<'a>(&'a self, service_id: &'a str) -> impl Iterator<Item = &'a Check> {
-        ["", service_id].into_iter().flat_map(|id| self.checks.values().filter(move |check| check.service_id == id))
+        let is_copy = !self.services[service_id].registry_key.is_empty();
+        let counts = move |check: &&Check| {
+            ["", service_id].contains(&&check.service_id[..]) && !(is_copy && check.id == NODE_CHECK)
+        };
+        self.checks.values().filter(counts)
     }
 
     pub fn status_of(&self, service_id: &str) -> Status {
