@@ -74,9 +74,9 @@ pub async fn act_from_outside(client: &Client) {
     let external = (datacenter.clone(), EXTERNAL_NODE.to_owned());
     let (host, id, is_healthy) =
         dice(|dice| (dice.pick(&[&node[..], EXTERNAL_NODE]), dice.pick(&IDS), dice.percent(70)));
-    // The catalog has the original of the second, and so has to write it again.
+    // If the second is a registered service's, the catalog has to write it again.
     let keys = [format!("{WRITTEN_SERVICE}/{datacenter}/1@{host}"), format!("api/{datacenter}/consul:{id}@{host}")];
-    let [written, registered] = keys.map(|key| format!("{REGISTRY}{key}"));
+    let key = format!("{REGISTRY}{}", dice(|dice| dice.pick(&keys))).into();
     match dice(|dice| dice.below(10)) {
         0 | 1 => {
             let (service, check) = dice(|dice| draw_service(dice, id));
@@ -88,11 +88,10 @@ pub async fn act_from_outside(client: &Client) {
         }
         3 | 4 => {
             let value = json!({ "version": 1, "address": "10.9.3.1:80", "healthy": is_healthy, "tags": [TAGS[0]] });
-            let put = PutRequest { key: written.into(), value: value.to_string().into(), ..PutRequest::default() };
+            let put = PutRequest { key, value: value.to_string().into(), ..PutRequest::default() };
             call!(root(), kv.put(put)).await.ok();
         }
         5 | 6 => {
-            let key = dice(|dice| dice.pick(&[written, registered])).into();
             call!(root(), kv.delete_range(DeleteRangeRequest { key, ..DeleteRangeRequest::default() })).await.ok();
         }
         _ => {

@@ -19,7 +19,7 @@ use quorate_sim::run::plan::Setup;
 use quorate_sim::run::scenario;
 use quorate_sim::{Outcome, Plan, cluster};
 use quorate_state::proto::consul::key_operation::Verb;
-use quorate_state::proto::consul::{KeyOperation, Session};
+use quorate_state::proto::consul::{Check, KeyOperation, Service, Session};
 use serde_json::json;
 
 use crate::support::{inject, run_scenario, until, wait};
@@ -152,6 +152,29 @@ fn the_api_says_what_it_waits_for_until_the_last_member_is_upgraded() {
         assert_eq!(ask(0, get("key", Mode::Default, None)).await.status, 404);
         assert_eq!(ask(0, put("key", "late")).await.body, true);
         assert_eq!(ask(2, get("key", Mode::Default, None)).await.status, 200);
+    });
+}
+
+#[test]
+fn a_service_that_takes_the_key_of_another_programs_record_replaces_its_copy() {
+    run_scenario(setup(), async |sim| {
+        let (datacenter, service) = ("east".to_owned(), "api".to_owned());
+        let health = requests::read(Subject::Health { datacenter, service, only_passing: false }, Mode::Default, None);
+        let ports = async || {
+            let instances = ask(0, health.clone()).await.body;
+            Vec::from_iter(instances.as_array().unwrap().iter().map(|instance| instance["Service"]["Port"].clone()))
+        };
+        let record = r#"{"version":1,"address":"10.0.0.1:1","healthy":true}"#;
+        sim.put(0, "/quorate/registry/api/east/consul:a@member0", record).await.unwrap();
+        assert_eq!(ports().await, [1]);
+
+        let (node, id) = (Client::of(0).node(), || "a".to_owned());
+        let service = Service { id: id(), name: "api".to_owned(), port: 2, ..Service::default() };
+        let check = Check { id: id(), name: id(), service_id: id(), ttl_ms: 60_000, ..Check::default() };
+        ask(0, requests::register_service(node.clone(), service, check)).await;
+        assert_eq!(ports().await, [2]);
+        ask(0, requests::deregister_service(node, "a")).await;
+        assert!(ports().await.is_empty());
     });
 }
 

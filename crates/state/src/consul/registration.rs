@@ -254,10 +254,16 @@ impl Consul {
             old.map_or((index, 0), |old| (old.create_index, old.modify_index));
         if old != Some(&service) {
             let id = service.id.clone();
+            // Another program may have written the service's key. That record is replaced, so its copy has to go.
+            let with_key = self.view.catalog.with_record_key(&record_key(node, &service));
+            let displaced = with_key.map(|(entry, copy)| (NodeName::of(entry.node()), copy.id.clone()));
+            let displaced = displaced.filter(|(its_node, its_id)| (its_node, its_id) != (node, &id));
+            displaced.iter().for_each(|(its_node, its_id)| self.remove_service(its_node, its_id));
             // The service may have had another name.
             self.note_service_changed(node, &id);
             self.view.catalog.store_service(node, Service { modify_index: index, ..service });
             self.note_service_changed(node, &id);
+            displaced.iter().for_each(|(its_node, _)| self.remove_node_if_unused(its_node));
         }
     }
 

@@ -13,9 +13,9 @@ use crate::consul::record::RegistryRead;
 
 pub fn check(RegistryRead { began, ended, kvs }: &RegistryRead, replay: &Replay) -> Verdict {
     let records = kvs.iter().filter_map(|kv| {
-        let key = str::from_utf8(&kv.key[rights::REGISTRY.len()..]).ok().filter(|key| key.contains("/consul:"))?;
+        let key = str::from_utf8(&kv.key[rights::REGISTRY.len()..]).ok()?;
         let record: Value = serde_json::from_slice(&kv.value).unwrap_or_default();
-        Some((key.to_owned(), record["healthy"] == true))
+        record["consul"].is_object().then(|| (key.to_owned(), record["healthy"] == true))
     });
     let listed = BTreeSet::from_iter(records);
     let has_them = |state: &State| {

@@ -33,6 +33,12 @@ impl Model {
         let registered = self.section.services().filter(|(_, service)| service.registry_key.is_empty());
         let records = BTreeMap::from_iter(registered.filter_map(|(entry, service)| record_of(entry, service)));
         let before = std::mem::replace(&mut self.records, records);
+        let section = self.section.clone();
+        for (_, service) in section.services() {
+            if self.records.contains_key(service.registry_key.as_bytes()) {
+                self.copy(&service.registry_key, None);
+            }
+        }
         let all = before.keys().chain(self.records.keys()).map(|key| (key.clone(), self.records.get(key).cloned()));
         let wrong = all.filter(|(key, record)| keys.get(key).map(|kv| &kv.value) != record.as_ref());
         BTreeMap::from_iter(wrong).into_iter().collect()
