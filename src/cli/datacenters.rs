@@ -10,6 +10,7 @@ use quorate_host::runtime::Tokio;
 use quorate_host::tls::{ClientTlsSettings, Connector, KeyPair, Trust, files};
 use quorate_log::url::Url;
 use quorate_remote::datacenters::{Side, join};
+use quorate_state::cluster::known_servers::is_local;
 use quorate_state::datacenters::links;
 use quorate_state::methods::REMOVE_LINK;
 use quorate_state::proto::own::{Link, LinkStatus, RemoveLinkRequest};
@@ -68,7 +69,7 @@ struct Join {
     /// Its private key
     #[arg(long, value_name = "FILE", requires = "link_cert")]
     link_key: Option<PathBuf>,
-    /// Where the other cluster reaches this one [default: --endpoints]
+    /// Where the other cluster reaches this one [default: --endpoints, or the members' URLs in place of loopback]
     #[arg(long, value_name = "URLS")]
     advertise_endpoints: Option<List<String>>,
     /// Use only the given endpoints, and not the client URLs that the members advertise
@@ -131,6 +132,17 @@ fn describe(link: &LinkStatus) -> Value {
     })
 }
 
+/// Where the cluster at `other` reaches this one: at the `given` endpoints, or else at those that are `known` of its
+/// members. On another machine, a loopback address would lead to that machine.
+fn seen_from(other: &[Url], given: Vec<Url>, known: Vec<Url>) -> Result<Vec<Url>, &'static str> {
+    let is_usable = |url: &Url| !is_local(url) || other.iter().all(is_local);
+    let usable =
+        [given, known].map(|urls| Vec::from_iter(urls.into_iter().filter(is_usable).take(links::ENDPOINTS_MAX)));
+    let advice =
+        "the other cluster cannot reach this one on loopback; give --endpoints or --advertise-endpoints that it can";
+    usable.into_iter().find(|urls| !urls.is_empty()).ok_or(advice)
+}
+
 impl Join {
     async fn sides(
         &self,
@@ -151,12 +163,13 @@ impl Join {
             ClientTlsSettings { trust: Trust::SystemCas, identity: None, .. } => Client::builder(urls),
             _ => Client::builder(urls).tls(|settings| *settings = tls.clone()),
         };
+        let mut other = builder(&self.remote_endpoints, &other_tls).timeout(client.settings().timeout);
+        let other_urls = other.way()?.0;
         let own_urls = match &self.advertise_endpoints {
             Some(urls) => builder(urls, &own_tls).way()?.0,
-            None => own_urls,
+            None => seen_from(&other_urls, own_urls, client.servers())?,
         };
-        let mut other = builder(&self.remote_endpoints, &other_tls).timeout(client.settings().timeout);
-        let (inward, outward) = (self.link(&own_urls, &own_tls.trust)?, self.link(&other.way()?.0, &other_tls.trust)?);
+        let (inward, outward) = (self.link(&own_urls, &own_tls.trust)?, self.link(&other_urls, &other_tls.trust)?);
         if let Some(user) = &self.remote_user {
             let login = self.remote_password.as_deref().map(|password| (&user[..], password)).or(user.split_once(':'));
             let (user, password) =
@@ -189,5 +202,20 @@ impl Join {
             key_pem: key_pem.into(),
             ..Link::default()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn loopback_is_offered_only_to_a_cluster_on_this_machine() {
+        let urls = |host: &str| vec![format!("https://{host}:1").parse::<Url>().unwrap()];
+        let offered = |other, given, known| seen_from(&urls(other), urls(given), urls(known)).ok();
+        assert_eq!(offered("localhost", "127.0.0.1", "east"), Some(urls("127.0.0.1")));
+        assert_eq!(offered("west", "gateway", "east"), Some(urls("gateway")));
+        assert_eq!(offered("west", "127.0.0.1", "east"), Some(urls("east")));
+        assert_eq!(offered("west", "127.0.0.1", "localhost"), None);
     }
 }

@@ -131,12 +131,11 @@ pub fn start(host: Host) {
         let stopped = match Node::<Sim>::start(node_config, config, Arc::new(disk), Arc::new(Peers(host))).await {
             Ok(node) => {
                 machine(host, |machine| machine.node = Some(node.clone()));
-                node.engine().halt().requested().await;
-                "it has halted".to_owned()
+                node.engine().halt().requested().await
             }
-            Err(fault) => fault.to_string(),
+            Err(fault) => Err(fault),
         };
-        journal::violate("no stop without cause", format!("member {host} stopped: {stopped}"));
+        journal::violate("no stop without cause", format!("member {host} stopped: {stopped:?}"));
     }));
 }
 

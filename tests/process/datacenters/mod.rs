@@ -1,5 +1,6 @@
 //! Linked clusters, and `quorate datacenter`.
 
+mod large;
 mod names;
 mod outage;
 mod relay;

@@ -4,10 +4,11 @@ use std::net::TcpListener;
 
 use super::{one_host, resolved, script, server};
 use crate::assert_mentions;
+use crate::discovery::{self, client_of};
 use crate::support::cluster::Member;
 use crate::support::network::{ADDRESS, is_isolated};
 use crate::support::ports::Port;
-use crate::support::process::{command, output_of};
+use crate::support::process::{Process, command, output_of};
 use crate::support::services::{Terminal, pid_of};
 use crate::support::wait::eventually;
 
@@ -36,6 +37,28 @@ async fn a_stranger_on_a_fixed_port_is_never_handed_out_and_the_instance_tries_a
     assert_eq!(resolved(&terminal).await, "");
     let _other = terminal.agent("b", "--ttl 600 --address 127.0.0.3");
     await_listing(&terminal, "127.0.0.3").await;
+}
+
+#[tokio::test]
+async fn a_scheduled_instance_and_a_registered_one_have_their_tags_and_metadata() {
+    let (member, terminal, _agent) = one_host("--ttl 600").await;
+    let command = format!("{}; exec sleep 600", server(&member, "$QUORATE_ADDRESS"));
+    terminal.apply(&script(&command, "tags = ['rule=A && B']")).await;
+    await_listing(&terminal, "127.0.0.1").await;
+    let status = terminal.status().await;
+    let (name, version) = (status["name"].as_str().unwrap(), status["instances"][0]["version"].as_str().unwrap());
+    let scheduled = client_of(&member).await.resolver().subscribe(name, "dc1").await.unwrap().preferred().unwrap();
+    let metadata = |key: &str| scheduled.metadata[key].as_str();
+    assert_eq!(scheduled.tags, ["rule=A && B"]);
+    assert_eq!(
+        (format!("{}@{}", metadata("instance"), metadata("host")), metadata("version")),
+        (scheduled.id.clone(), version)
+    );
+
+    let registered = Process::spawn(&mut discovery::command(&member, "register db 10.0.0.1:80 --meta zone=a=b"));
+    registered.await_output("registered").await;
+    let resolved = output_of(&mut discovery::command(&member, "resolve db --json")).await;
+    assert_mentions(&resolved, &[r#""metadata":{"zone":"a=b"}"#]);
 }
 
 #[tokio::test]

@@ -211,7 +211,7 @@ impl Spec {
         require(
             "tags",
             are_words,
-            "a tag can have spaces, other than ASCII or over 63 bytes once every member has been upgraded",
+            "one that has spaces, is not ASCII or is over 63 bytes can be used once every member has been upgraded",
         )?;
         self.update.deadline.get_or_insert(DEADLINE_MIN);
         self.check()

@@ -88,6 +88,7 @@ impl Draft {
                 2 => spec.folder = Some(set!("folder", plain("/srv".to_owned()))),
                 3 => spec.user = Some(set!("user", text(dice))),
                 4 => spec.env = [("STAGE".to_owned(), set!("env.STAGE", text(dice)))].into(),
+                5 if dice.percent(25) => spec.tags = set!("tags", plain(vec!["rule=A && B".to_owned()])),
                 5 => spec.tags = set!("tags", words(dice.pick(&[1, 2, 64]))),
                 6 => spec.at_most_one = set!("at_most_one", plain(dice.percent(70))),
                 7 => spec.restart_all_on_instance_change = set!("restart_all_on_instance_change", plain(true)),

@@ -42,7 +42,12 @@ fn check_sound(dice: &mut Dice, draft: &Draft) -> Verdict {
         (vec![SpecFile { file: String::new(), text }; dice.pick(&[1, 1, 1, 1, 2])], dice.pick(&[1, 2, 2]));
     let read = read_specs(&files, cluster_version);
     if cluster_version == 1 {
-        if spec.shutdown_delay.is_some() || spec.update.probation.is_some() || !spec.placement.fallback.is_empty() {
+        let has_new_tag = spec.tags.iter().any(|tag| tag.contains(' '));
+        if has_new_tag
+            || spec.shutdown_delay.is_some()
+            || spec.update.probation.is_some()
+            || !spec.placement.fallback.is_empty()
+        {
             return refused(files, read, "once every member has been upgraded");
         } else if spec.update.min_healthy >= *spec.update.deadline.get_or_insert(Duration::from_secs(30)) {
             return refused(files, read, "min_healthy has to be below");
