@@ -29,10 +29,10 @@ pub struct Source {
 impl Source {
     async fn exchange(
         &self,
-        HttpRequest { method, path, query, body, .. }: HttpRequest,
+        HttpRequest { method, path, query, body, as_caller, .. }: HttpRequest,
     ) -> Result<HttpResponse, BoxError> {
         let mut request = Request::builder().method(&*method).uri(format!("{path}?{query}"));
-        if let Some(token) = &self.token {
+        if let Some(token) = self.token.as_ref().filter(|_| as_caller) {
             request = request.header(TOKEN, HeaderValue::try_from(token).map_err(|_| "the token is not one line")?);
         }
         let request = request.header(HOST, dial::authority(&self.url)).header(CONNECTION, "close").body(body)?;

@@ -6,6 +6,7 @@ use tempfile::TempDir;
 
 use crate::assert_mentions;
 use crate::support::consul::Consul;
+use crate::support::network::is_isolated;
 use crate::support::ports::Port;
 use crate::support::process::{Process, output_of, quorate};
 use crate::support::services::{Terminal, is_alive, pid_of};
@@ -90,6 +91,26 @@ async fn the_dev_cluster_serves_the_subcommands_and_keeps_its_data() {
     press_ctrl_c(&mut watch).await;
     assert_eq!(watch.stdout(), "PUT\npet/cat\nmeow\nPUT\npet/dog\nwoof\nDELETE\npet/cat\n\nPUT\npet/cow\nmoo\n");
     press_ctrl_c(&mut cluster).await;
+}
+
+#[tokio::test]
+async fn consuls_usual_port_is_opened_if_it_is_free() {
+    if !is_isolated().await {
+        return;
+    }
+    let (folder, usual) = (TempDir::new().unwrap(), "127.0.0.1:8500");
+    let start = async || {
+        let process = Process::spawn(quorate().args(["dev", "--no-agent"]).current_dir(&folder));
+        process.await_output("Ctrl-C stops the cluster").await;
+        process
+    };
+    let mut cluster = start().await;
+    assert_mentions(&cluster.stdout(), &[&format!("Consul:    http://{usual}")]);
+    assert!(std::net::TcpStream::connect(usual).is_ok());
+    press_ctrl_c(&mut cluster).await;
+
+    let _holder = std::net::TcpListener::bind(usual).unwrap();
+    assert_mentions(&start().await.stdout(), &["Consul:    off, since port 8500 is in use"]);
 }
 
 /// Regression: Ctrl-C took seconds, since the leader began a leadership transfer to a stopped member and waited for it.

@@ -8,6 +8,7 @@ use crate::support::cluster::Cluster;
 use crate::support::consul::Consul;
 use crate::support::logins::{CHEAP_HASHES, add_user, enable_auth, password_of};
 use crate::support::ports::Port;
+use crate::support::process::Process;
 use crate::support::services::Terminal;
 
 #[tokio::test]
@@ -39,6 +40,9 @@ async fn a_request_has_the_rights_of_its_token_and_never_those_of_the_agent() {
         }
         assert_eq!(consul.get(&format!("/v1/kv/app/a?raw&token={token}")).await.text, "one");
     }
+
+    let mut import = terminal.command(&format!("consul import {} --merge", port.url()));
+    assert_mentions(&Process::spawn(import.env("CONSUL_HTTP_TOKEN", &token)).failure().await, &["--allow-filtered"]);
 
     let listed: Value = terminal.run("consul token list --json").await.parse().unwrap();
     let (id, table) = (listed["tokens"][0]["id"].as_str().unwrap(), terminal.run("consul token list").await);

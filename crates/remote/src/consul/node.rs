@@ -22,6 +22,8 @@ pub const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 const REPORT_PAUSE: Duration = Duration::from_millis(100);
 /// Calls that fail for less than this are not logged, since each start and each election fails a few.
 const QUIET_TIME: Duration = Duration::from_secs(5);
+/// The time between two lines of the log about a call that keeps failing.
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
 /// How many probes of one node run at once. The others wait for their turn, and their timeouts wait too.
 pub const PROBES_MAX: usize = 64;
 const INTERVAL_MIN: Duration = Duration::from_secs(1);
@@ -112,27 +114,30 @@ async fn keep_probing<R: Runtime>(shared: Arc<Shared<impl Prober>>, id: String, 
     }
 }
 
-/// Logs why a call keeps failing, once for each cause.
+/// Logs why a call keeps failing.
 struct FailureLog {
     action: &'static str,
-    failing_since: Option<Duration>,
-    logged: Option<String>,
+    /// While the call fails: when to log that next.
+    next_line_at: Option<Duration>,
+    has_logged: bool,
 }
 
 impl FailureLog {
     fn of(action: &'static str) -> Self {
-        Self { action, failing_since: None, logged: None }
+        Self { action, next_line_at: None, has_logged: false }
     }
 
     fn note<R: Runtime>(&mut self, failure: Option<&String>) {
         let Some(cause) = failure else {
-            self.failing_since = None;
-            self.logged.take().inspect(|_| info!("can {} again", self.action));
+            if self.has_logged {
+                info!("can {} again", self.action);
+            }
+            *self = Self::of(self.action);
             return;
         };
-        let since = *self.failing_since.get_or_insert_with(R::now);
-        if R::now() >= since + QUIET_TIME && self.logged.as_ref() != failure {
-            warn!("cannot {}: {}", self.action, self.logged.insert(cause.clone()));
+        if R::now() >= *self.next_line_at.get_or_insert(R::now() + QUIET_TIME) {
+            warn!("cannot {}: {cause}", self.action);
+            (self.next_line_at, self.has_logged) = (Some(R::now() + LOG_INTERVAL), true);
         }
     }
 }

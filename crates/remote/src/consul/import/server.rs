@@ -11,14 +11,14 @@ const POLICIES_FOR_ALL: [&str; 2] = ["00000000-0000-0000-0000-000000000001", "00
 
 /// A server of Consul's API.
 pub trait Server: Sync {
-    /// Makes a request. The names of the response's headers are in lower case.
+    /// Makes a request, with the importer's credentials if it has `as_caller`. The names of the response's headers are
+    /// in lower case.
     fn call(&self, request: HttpRequest) -> impl Future<Output = Result<HttpResponse, Error>> + Send;
 }
 
-/// The cluster, with the rights of the client's own login.
 impl<R: Runtime> Server for Client<R> {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, Error> {
-        self.call_consul(&HttpRequest { as_caller: true, ..request }, self.settings().timeout).await
+        self.call_consul(&request, self.settings().timeout).await
     }
 }
 
@@ -47,8 +47,14 @@ impl<S: Server> Side<'_, S> {
             None => (target, self.query.clone()),
         };
         let body = body.map(|body| body.to_string().into()).unwrap_or_default();
-        let request =
-            HttpRequest { method: method.to_owned(), path: path.to_owned(), query, body, ..HttpRequest::default() };
+        let request = HttpRequest {
+            method: method.to_owned(),
+            path: path.to_owned(),
+            query,
+            body,
+            as_caller: true,
+            ..HttpRequest::default()
+        };
         let HttpResponse { status, body, headers, .. } = self.server.call(request).await?;
         let is_filtered = headers.iter().any(|header| header.name == "x-consul-results-filtered-by-acls");
         let problem = match (status, serde_json::from_slice(&body)) {
@@ -85,7 +91,14 @@ impl<S: Server> Side<'_, S> {
         let reads_all = !policies.is_empty()
             && policies.iter().all(|policy| POLICIES_FOR_ALL.iter().any(|id| policy["ID"] == *id))
             && token["Roles"].as_array().is_none_or(Vec::is_empty);
-        if status == 401 || reads_all || self.allows_filtered { Ok(()) } else { Err(filtered()) }
+        // A Quorate that has auth on also says that ACLs are off, but refuses a request without a token.
+        let anonymous = HttpRequest {
+            method: "GET".to_owned(),
+            path: "/v1/catalog/datacenters".to_owned(),
+            ..HttpRequest::default()
+        };
+        let is_open = status == 401 && self.server.call(anonymous).await?.status == 200;
+        if is_open || reads_all || self.allows_filtered { Ok(()) } else { Err(filtered()) }
     }
 }
 
