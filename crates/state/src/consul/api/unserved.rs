@@ -3,7 +3,7 @@
 
 use super::{Call, Plan, reply};
 use crate::consul::Refusal;
-use crate::proto::consul::Scope;
+use crate::proto::consul::{HttpResponse, Scope};
 
 pub fn plan(call: &Call, path: &[&str]) -> Result<Plan, Refusal> {
     let is_read = call.request.method == "GET";
@@ -19,14 +19,15 @@ pub fn plan(call: &Call, path: &[&str]) -> Result<Plan, Refusal> {
         ["coordinate", "node", ..] if is_read => Refusal::not_found(""),
         ["query", ..] if is_read => Refusal::not_found("Query not found"),
         ["config", kind, name] if is_read => {
-            Refusal::not_found(format!("Config entry not found for {kind:?} / {name:?}"))
+            let text = format!("Config entry not found for {kind:?} / {name:?}");
+            return Ok(unchanging(call, reply::text(404, text)));
         }
         ["connect", ..] => refusal("Connect and its intentions"),
         ["query", ..] => refusal("prepared queries"),
         ["event", ..] => refusal("events"),
         ["coordinate", ..] => refusal("network coordinates"),
         ["config", ..] => refusal("config entries"),
-        ["operator", ..] => refusal("/v1/operator; use `quorate status` and `quorate member`"),
+        ["operator", ..] => refusal("/v1/operator; use `quorate status` and `etcdctl member`"),
         ["snapshot"] => refusal("Consul's snapshots; use `quorate snapshot`, which covers Consul's data too"),
         ["peering" | "peerings", ..] => refusal("peering; link clusters with `quorate datacenter join`"),
         ["internal" | "namespace" | "namespaces" | "partition" | "partitions", ..] => {
@@ -36,11 +37,14 @@ pub fn plan(call: &Call, path: &[&str]) -> Result<Plan, Refusal> {
     })
 }
 
-/// A list that stays empty. It has an index, so a client that watches it blocks, and does not spin.
 pub fn empty_list(call: &Call) -> Result<Plan, Refusal> {
-    call.allow(&["GET"])?;
-    // No node has an empty name, so nothing changes this scope.
-    Ok(Plan::read(Scope::node(call.surroundings.datacenter(), ""), |_, _| Ok(reply::json(&[(); 0]))))
+    call.allow(&["GET"]).map(|()| unchanging(call, reply::json(&[(); 0])))
+}
+
+/// An answer that never changes. It has an index, so a client that watches it blocks, and does not spin.
+fn unchanging(call: &Call, response: HttpResponse) -> Plan {
+    // No node has an empty name.
+    Plan::read(Scope::node(call.surroundings.datacenter(), ""), move |_, _| Ok(response.clone()))
 }
 
 pub fn connect_is_off() -> Refusal {

@@ -49,7 +49,11 @@ pub fn own(call: &Call) -> Plan {
         "Member": shown(node, &node.name, port.into(), true),
         "Stats": {
             "build": { "revision": REVISION, "version": API_VERSION },
-            "consul": { "leader": is_leader.to_string(), "leader_addr": status::leader(call), "server": is_server.to_string() },
+            "consul": {
+                "leader": is_leader.to_string(),
+                "leader_addr": status::leader(call),
+                "server": is_server.to_string(),
+            },
         },
         "Meta": node.meta,
     })))

@@ -3,6 +3,8 @@
 mod check_definition;
 mod listings;
 mod members;
+#[cfg(test)]
+mod tests;
 mod writes;
 
 use super::catalog::selection::subject;

@@ -134,7 +134,7 @@ pub fn update_check(call: &Call, check_id: String) -> Result<Plan, Refusal> {
     Ok(set_status(call, check_id, status, &output))
 }
 
-/// Adds or removes the critical check that stands for maintenance of a service, or of the node if `service_id` is empty.
+/// Adds or removes the critical check for maintenance of a service, or of the node if `service_id` is empty.
 pub fn maintenance(call: &Call, service_id: String) -> Result<Plan, Refusal> {
     let enable = call.query.get("enable").ok_or_else(|| Refusal::bad("Missing value for enable"))?;
     let is_enabled = parse_flag(enable).ok_or_else(|| Refusal::bad(format!("Invalid value for enable: {enable:?}")))?;
