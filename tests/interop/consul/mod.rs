@@ -1,6 +1,7 @@
 //! Compares Quorate with real Consul, and runs real Consul clients against Quorate.
 
 mod command;
+mod differential;
 mod host;
 mod import;
 mod patroni;
