@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from servers import PATIENCE_SECONDS, QUORATE, ROOT, Figures, Json, Member, cluster, figures_of, free_ports
+from servers import PATIENCE_SECONDS, QUORATE, ROOT, Figures, Json, Member, cluster, free_ports
 from versus import row
 
 SIZE = 3
@@ -83,7 +83,10 @@ def measure(servers: contextlib.AbstractContextManager[Servers], options: argpar
 
         def load(arguments: str) -> Json:
             command = [str(QUORATE), "consul", "bench", *arguments.split(), urls, "--keep", "--json"]
-            run = figures_of(subprocess.Popen(command, env={}, stdout=subprocess.PIPE))
+            generator = subprocess.run(command, env={}, capture_output=True, text=True, check=False)
+            if generator.returncode:
+                raise SystemExit(generator.stderr)
+            run: Json = json.loads(generator.stdout)
             if run["failures"]:
                 raise SystemExit(f"{run['failures']} requests failed, the first with: {run['first_failure']}")
             return run

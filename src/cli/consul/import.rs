@@ -32,11 +32,14 @@ pub struct Import {
     /// Succeed though the source's ACLs may hide some of its data from the token
     #[arg(long)]
     allow_filtered: bool,
+    #[command(flatten)]
+    endpoints: Endpoints,
 }
 
 impl Import {
-    pub async fn run(self, endpoints: &Endpoints, output: Output) -> Result<(), Failure> {
-        let (source, target, meter) = (self.flags.source(&self.url)?, endpoints.client().await?.0, Meter::of("keys"));
+    pub async fn run(self, output: Output) -> Result<(), Failure> {
+        let (source, target, meter) =
+            (self.flags.source(&self.url)?, self.endpoints.client().await?.0, Meter::of("keys"));
         let progress = |stage, done, total| meter.show(stage, done, total);
         let importer = Importer {
             source: &source,

@@ -18,15 +18,17 @@ pub struct Consul {
     action: Action,
     #[command(flatten)]
     output: Output,
-    #[command(flatten)]
-    endpoints: Endpoints,
 }
 
 #[derive(Subcommand)]
 enum Action {
     /// Make, list and revoke the tokens that Consul's clients send while auth is on
-    #[command(subcommand)]
-    Token(tokens::Action),
+    Token {
+        #[command(subcommand)]
+        action: tokens::Action,
+        #[command(flatten)]
+        endpoints: Endpoints,
+    },
     /// Copy a running Consul's keys and external catalog entries into the cluster, and verify the copy
     Import(import::Import),
     /// Load any server of Consul's API, and print its rate and latencies
@@ -36,8 +38,8 @@ enum Action {
 impl Consul {
     pub async fn run(self) -> Result<(), Failure> {
         match self.action {
-            Action::Token(action) => action.run(&self.endpoints, self.output).await,
-            Action::Import(import) => import.run(&self.endpoints, self.output).await,
+            Action::Token { action, endpoints } => action.run(&endpoints, self.output).await,
+            Action::Import(import) => import.run(self.output).await,
             Action::Bench(bench) => bench.run(self.output).await,
         }
     }

@@ -107,6 +107,7 @@ async fn the_consul_command_outlives_a_member() {
     host.api().await_json("/v1/session/list", |sessions| sessions[1].is_object()).await;
 
     let killed = host.kill_leader().await;
+    // The command sends a write only once, so this waits for the next leader.
     host.api().await_json("/v1/kv/job/.lock", |entries| entries[0]["Session"].is_string()).await;
     host.run("kv put pets/cat Garfield").await;
     key_watch.await_output("R2FyZmllbGQ=").await;

@@ -69,7 +69,8 @@ async fn prometheus_follows_both_kinds_of_registration_and_outlives_a_member() {
 
     host.cluster[leader].kill().await;
     let address = host.cluster[second].client_port.address();
-    let mut register = host.terminal.command(&format!("register second {address} --tag metrics --meta team=dogs"));
+    let mut register =
+        host.terminal.command(&format!("register second {address} --ttl 600 --tag metrics --meta team=dogs"));
     let _registration = Process::spawn(&mut register);
     host.api().await_json("/v1/catalog/services", |services| services["second"].is_array()).await;
     host.api().write("/v1/agent/service/deregister/first", "").await;
