@@ -23,7 +23,7 @@ struct RealConsul {
     /// The port of its HTTP API.
     port: Port,
     /// The ports of its RPC and its gossip.
-    peer_ports: [Port; 2],
+    _peer_ports: [Port; 2],
     _home: TempDir,
 }
 
@@ -51,7 +51,7 @@ impl RealConsul {
         let file = home.path().join("consul.json");
         std::fs::write(&file, settings.to_string()).unwrap();
         let process = Process::spawn(command(peer("consul")).args(["agent", "-dev", "-config-file"]).arg(file));
-        let consul = Self { _process: process, port, peer_ports, _home: home };
+        let consul = Self { _process: process, port, _peer_ports: peer_ports, _home: home };
         // The leader registers the node, and the agent adds its tagged addresses and metadata a moment later.
         let is_whole = |nodes: &Value| nodes[0]["Meta"]["consul-network-segment"].is_string();
         consul.api().await_json("/v1/catalog/nodes", is_whole).await;
