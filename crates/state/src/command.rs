@@ -2,7 +2,8 @@
 //!
 //! The matches name every kind of command, so a new kind does not compile until each of them handles it.
 
-use crate::consul;
+use crate::consul::outcome::Outcome;
+use crate::consul::refusal::Refusal;
 use crate::error::ApiError;
 use crate::proto::etcd::request_op::Request;
 use crate::proto::etcd::{
@@ -29,7 +30,7 @@ pub enum Response {
     Auth(Option<ResponseHeader>),
     /// A ZooKeeper session has a new connection, which this identifies.
     SessionConnected(Link),
-    Consul(Result<consul::Outcome, consul::Refusal>),
+    Consul(Result<Outcome, Refusal>),
     Done,
 }
 
@@ -138,7 +139,7 @@ impl Action {
                 znode_renewals_seen: _,
                 consul_renewals_seen: 0,
             }) => 1,
-            Self::ClockStep(_) | Self::Consul(_) => consul::SINCE_VERSION,
+            Self::ClockStep(_) | Self::Consul(_) => 2,
             Self::Skip(Skip { wall_clock_ms: _ }) => 2,
             Self::MemberDiffers(_) | Self::ComparisonMark(_) => 2,
             Self::Auth(auth) => auth.change.as_ref().map_or(1, Change::version_needed),

@@ -5,27 +5,10 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 
 use super::NODE_CHECK;
-use super::registry::record_key;
-use super::view::Usage;
+use super::naming::{NodeName, record_key};
+use super::usage::Usage;
 use crate::proto::consul::row::Kind;
 use crate::proto::consul::{Check, Node, Service, Status};
-
-/// What identifies a node: its datacenter, and its name in lower case.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct NodeName {
-    pub datacenter: String,
-    pub name: String,
-}
-
-impl NodeName {
-    pub fn new(datacenter: &str, name: &str) -> Self {
-        Self { datacenter: datacenter.to_owned(), name: name.to_lowercase() }
-    }
-
-    pub fn of(node: &Node) -> Self {
-        Self::new(&node.datacenter, &node.name)
-    }
-}
 
 /// A node, with its services and checks in the order of their ids.
 #[derive(Clone)]

@@ -1,6 +1,6 @@
 //! The statuses of checks, and what follows when one fails.
 
-use super::catalog::NodeName;
+use super::naming::NodeName;
 use super::{Consul, NODE_CHECK, Refusal};
 use crate::proto::consul::timer_key::Kind;
 use crate::proto::consul::{Check, CheckResult, Status, TimerKey, UpdateCheck};

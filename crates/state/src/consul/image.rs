@@ -7,7 +7,7 @@ use quorate_log::proto::raft::LogId;
 use quorate_log::storage::damage::Damage;
 use quorate_log::storage::snapshot::{SnapshotFile, SnapshotWriter, next_rows};
 
-use super::catalog::NodeName;
+use super::naming::NodeName;
 use super::{Consul, TIMER_MS_MAX, View};
 use crate::error::StoreError;
 use crate::proto::consul::row::Kind;

@@ -10,14 +10,18 @@ mod checks;
 mod image;
 mod indexes;
 mod keys;
-mod refusal;
+mod naming;
+pub(crate) mod outcome;
+pub(crate) mod refusal;
 mod registration;
 mod registry;
 mod rights;
 mod sessions;
-#[cfg(all(test, feature = "member"))]
+#[cfg(test)]
+#[cfg(feature = "member")]
 mod tests;
 mod tokens;
+mod usage;
 mod view;
 pub mod waiting;
 
@@ -26,6 +30,7 @@ use std::collections::BTreeSet;
 pub use self::checks::OUTPUT_BYTES_MAX;
 use self::image::{ConsulImage, ConsulLoader};
 pub use self::keys::{KEY_BYTES_MAX, KeyResult, OperationFailure, TxnOutcome, VALUE_BYTES_MAX};
+pub use self::outcome::Outcome;
 pub use self::refusal::Refusal;
 pub use self::registration::{MEMBERS_SERVICE, NODE_CHECK, NODE_MAINTENANCE, NODE_TTL, SERVICE_MAINTENANCE_PREFIX};
 pub use self::rights::{KEYS_PREFIX, NODES_PREFIX, Rights};
@@ -35,26 +40,17 @@ use crate::command::Response;
 use crate::error::StoreError;
 use crate::keys::REVISION_MAX;
 use crate::proto::consul::command::Kind;
-use crate::proto::consul::{Command, Scope, Session, TimerKey, timer_key};
+use crate::proto::consul::{Command, Scope, TimerKey, timer_key};
 use crate::proto::store::{ClockStep, Identity};
 use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, number_after_skip};
 use crate::timers::Timers;
 
 /// The cluster version that has this section.
-pub const SINCE_VERSION: u32 = 2;
+const SINCE_VERSION: u32 = 2;
 /// What a row takes in memory beside its encoded size, roughly.
 const ROW_MEMORY_BYTES: u64 = 256;
 /// No timer runs for longer than ten years, so that no deadline overflows.
 const TIMER_MS_MAX: u64 = 10 * 365 * 24 * 3_600_000;
-
-/// What a command returns if it is not refused.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
-    Done,
-    Txn(TxnOutcome),
-    /// The session that was created or renewed.
-    Session(Box<Session>),
-}
 
 /// The state behind Consul's API, with its timers on the replicated clock.
 #[derive(Default)]

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use prost::Message;
 
-use super::catalog::{NodeEntry, NodeName};
-use super::registry::record_key;
+use super::catalog::NodeEntry;
+use super::naming::{NodeName, record_key};
 use super::{Consul, Refusal, View};
 use crate::discovery::registry::names;
 use crate::proto::consul::node::Origin;

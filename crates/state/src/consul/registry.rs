@@ -4,21 +4,15 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use super::Consul;
-use super::catalog::{NodeEntry, NodeName};
+use super::catalog::NodeEntry;
+use super::naming::{NodeName, instance_id};
 use crate::discovery::registry::names::{self, Host};
 use crate::discovery::registry::{self, Instance, TAGS_MAX};
 use crate::proto::consul::node::Origin;
 use crate::proto::consul::{Check, Node, Service, Status};
-
-const ID_PREFIX: &str = "consul:";
-/// What is escaped in the parts of a key, beside all that is not ASCII.
-const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'/').add(b'%').add(b'@').add(b'#');
-/// A longer part of a key is replaced by its hash.
-const PART_BYTES_MAX: usize = 240;
 
 /// What a record holds of a service beside the fields of an [`Instance`]. With it, a copy of the record in a linked
 /// cluster gives the same entry in that cluster's catalog.
@@ -39,24 +33,6 @@ struct Details {
 #[derive(Deserialize)]
 struct WithDetails {
     consul: Details,
-}
-
-fn key_part(text: &str) -> String {
-    let escaped = utf8_percent_encode(text, ESCAPED).to_string();
-    if escaped.len() <= PART_BYTES_MAX { escaped } else { format!("#{}", blake3::hash(text.as_bytes())) }
-}
-
-fn instance_id(node: &NodeName, service: &Service) -> String {
-    format!("{ID_PREFIX}{}@{}", key_part(&service.id), key_part(&node.name))
-}
-
-/// The key of the registry that stands for a service. No two services have the same.
-pub(super) fn record_key(node: &NodeName, service: &Service) -> String {
-    if !service.registry_key.is_empty() {
-        return service.registry_key.clone();
-    }
-    let name = key_part(&service.name.to_lowercase());
-    format!("{}{name}/{}/{}", registry::PREFIX, node.datacenter, instance_id(node, service))
 }
 
 /// A service as a record, or `None` if the registry cannot hold it, as when its name is no DNS label.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::catalog::NodeName;
+use super::naming::NodeName;
 use super::{Consul, Outcome, Refusal, Rights};
 use crate::proto::consul::timer_key::Kind;
 use crate::proto::consul::{KeyEntry, Scope, Session, Status, TimerKey};

@@ -4,35 +4,17 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
-use prost::Message;
 
-use super::catalog::{Catalog, NodeName};
+use super::catalog::Catalog;
 use super::indexes::Indexes;
+use super::naming::NodeName;
+use super::usage::Usage;
 use crate::proto::consul::scope::Kind;
 use crate::proto::consul::{KeyEntry, Scope, Session, Token};
 
-/// What a row counts against the quota beside its encoded size.
-const ROW_BYTES: u64 = 64;
 /// A read of more rows or bytes than these is done on another thread.
 const SMALL_READ_ROWS_MAX: usize = 64;
 const SMALL_READ_BYTES_MAX: usize = 64 << 10;
-
-/// How many rows there are, and what they count against the quota.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Usage {
-    pub rows: u64,
-    pub bytes: u64,
-}
-
-impl Usage {
-    pub fn add(&mut self, row: &impl Message) {
-        (self.rows, self.bytes) = (self.rows + 1, self.bytes + ROW_BYTES + row.encoded_len() as u64);
-    }
-
-    pub fn remove(&mut self, row: &impl Message) {
-        (self.rows, self.bytes) = (self.rows - 1, self.bytes - ROW_BYTES - row.encoded_len() as u64);
-    }
-}
 
 /// The keys, sessions, catalog and tokens at one point of the log.
 #[derive(Clone, Default)]

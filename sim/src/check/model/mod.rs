@@ -25,9 +25,10 @@ use quorate_state::services::records::mark;
 use self::keys::Draft;
 pub use self::state::{Lease, State};
 use super::applied_changes::{AppliedChanges, Change, LEASE_STEP_MAX};
+use crate::consul::model as consul_model;
 use crate::workload::{Answer, steps_of};
 use crate::zookeeper::check;
-use crate::{LeaseId, Revision, consul};
+use crate::{LeaseId, Revision};
 
 /// The documented sizes: of an empty store, and of the overhead that each change or lease adds to its key and value.
 pub const EMPTY_BYTES: u64 = 4096;
@@ -47,7 +48,7 @@ pub struct Logged {
     pub outcome: Result<Option<Answer>, ApiError>,
     pub revision: Revision,
     /// What the section of Consul's API has made of the command, if it got there.
-    pub consul: Option<consul::model::Outcome>,
+    pub consul: Option<consul_model::Outcome>,
 }
 
 /// What the model has made of the committed log.
@@ -56,7 +57,7 @@ pub struct Replay {
     /// The state before the first command, and after each.
     pub states: Vec<State>,
     pub commands: Vec<Logged>,
-    pub consul_timers: Vec<consul::model::timers::Countdown>,
+    pub consul_timers: Vec<consul_model::timers::Countdown>,
 }
 
 impl Replay {
@@ -76,7 +77,7 @@ pub struct Model {
     pub state: State,
     pub applied_changes: AppliedChanges,
     znodes: check::model::Timeline,
-    consul: consul::model::Model,
+    consul: consul_model::Model,
     /// The live keys.
     pub keys: BTreeMap<Bytes, KeyValue>,
     pub renewals: u64,
@@ -151,7 +152,7 @@ impl Model {
         let grows = match action {
             Action::Txn(txn) => steps_of(txn).into_iter().any(|step| matches!(step, Request::RequestPut(_))),
             Action::Znodes(command) => check::model::adds_data(command),
-            Action::Consul(command) => consul::model::adds_data(command),
+            Action::Consul(command) => consul_model::adds_data(command),
             _ => matches!(action, Action::Put(_) | Action::LeaseGrant(_)),
         };
         if grows {
