@@ -38,7 +38,7 @@ use self::services::agent;
 /// How long a member may take to stop, in addition to the time for leadership transfer and draining.
 const STOP_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
 
-/// A consensus engine and coordination server that speaks etcd's API and ZooKeeper's protocol.
+/// A consensus engine and coordination server that speaks the APIs of etcd, ZooKeeper and Consul.
 ///
 /// With no subcommand it runs one member, and takes etcd's flags, its ETCD_* variables and its --config-file.
 #[derive(Parser)]
@@ -113,7 +113,8 @@ pub fn main() -> ExitCode {
         Err(failure) => match failure.downcast_ref() {
             Some(&process::Exit(code)) => code.into(),
             None => {
-                eprintln!("quorate: {failure}");
+                // A member's own refusals begin with the name already.
+                eprintln!("quorate: {}", failure.to_string().trim_start_matches("quorate: "));
                 ExitCode::FAILURE
             }
         },
@@ -204,4 +205,15 @@ async fn serve(flags: ServerFlags, mut notes: Notes) -> Result<(), Failure> {
     let stop_deadline = unless(tokio::time::sleep(stop_limit), process::stop_signal()?);
     let stopped = unless(stop_deadline, server.stopped()).await;
     Ok(stopped.ok_or("gave up waiting for the member to stop, at a second signal or because its disk hangs")??)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Regression: two groups of flags had one name, which clap reports only once that subcommand is used.
+    #[test]
+    fn every_subcommand_is_well_defined() {
+        Arguments::command().debug_assert();
+    }
 }

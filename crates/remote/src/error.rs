@@ -19,7 +19,7 @@ pub enum Error {
     #[error("the write may or may not have taken effect: {0}")]
     OutcomeUnknown(String),
     /// The cluster refused the request.
-    #[error("{}", .message.escape_debug())]
+    #[error("{}", crate::link::printable(.message))]
     #[non_exhaustive]
     Refused {
         /// gRPC's status code.

@@ -27,8 +27,17 @@ pub enum Failure {
     #[error("{0}")]
     Broken(String),
     /// The server answered with this gRPC error.
-    #[error("{}", .message.escape_debug())]
+    #[error("{}", printable(.message))]
     Status { code: i32, message: String },
+}
+
+/// A server's message, with all escaped that could act on a terminal or a log.
+pub(crate) fn printable(message: &str) -> String {
+    let shown = |character: char| match character {
+        '"' | '\'' => character.to_string(),
+        _ => character.escape_debug().to_string(),
+    };
+    message.chars().map(shown).collect()
 }
 
 /// A transport that carries gRPC calls to servers.

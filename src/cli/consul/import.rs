@@ -12,6 +12,7 @@ use crate::cli::meter::Meter;
 use crate::cli::output::Output;
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Import {
     /// A Consul agent, as http[s]://host:port. Its token is read from CONSUL_HTTP_TOKEN
     url: Endpoint,
