@@ -123,6 +123,13 @@ impl<R: Runtime> Client<R> {
         Ok(Route { token: self.log_in(&route).await?, ..route })
     }
 
+    /// A route to `server` with the last login, which waits neither for other calls nor for a leader.
+    pub(crate) async fn route_at_once(&self, server: &Url) -> Result<Route, Failure> {
+        let token = self.0.state.lock().token.clone().flatten();
+        let route = Route { token, ..self.anonymous_route(server) };
+        self.refresh_members(&route).await.map(|()| route)
+    }
+
     pub(crate) fn anonymous_route(&self, server: &Url) -> Route {
         Route { link: self.0.link.clone(), server: server.clone(), token: None, needs_leader: false }
     }

@@ -81,3 +81,14 @@ async fn an_agent_says_what_is_wrong_with_its_flags() {
         assert_mentions(&terminal.agent("h1", &flags).process.failure().await, &[part]);
     }
 }
+
+/// Regression: the agent's search for a member with a leader took longer than a request may.
+#[tokio::test]
+async fn a_stale_read_through_an_agent_needs_only_one_member() {
+    let (mut cluster, port) = (Cluster::start(3, &[]).await, Port::reserve());
+    let (_agent, consul) = (start_agent(&Terminal::at(&[&cluster[0]]), "h1", &port).await, Consul::at(&port));
+    consul.write("/v1/kv/a", "one").await;
+    crate::support::requests::get(&cluster[2].client().await, "any key, to make the member catch up").await;
+    [0, 1].into_iter().for_each(|member| cluster[member].process().signal(libc::SIGSTOP));
+    assert_eq!(consul.get("/v1/kv/a?raw&stale").await.text, "one");
+}

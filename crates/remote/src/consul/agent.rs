@@ -1,9 +1,11 @@
 //! An agent as a node of the catalog. It passes each request of Consul's API on to a member.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::{Either, select, select_ok};
 use prost::Message;
 use quorate_rt::Runtime;
 use quorate_rt::task::within;
@@ -21,6 +23,8 @@ use crate::{Client, Error, FailureKind, RetryPolicy, Route};
 
 /// The time for a request that does not block, with all its tries. It outlasts the pings that detect a frozen member.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+/// A stale read asks all members once it has waited this long. Without a quorum, the usual search for a member is slow.
+const STALE_READ_PATIENCE: Duration = Duration::from_millis(500);
 /// A member ends a blocking query after at most ten minutes and a sixteenth.
 const BLOCKING_TIMEOUT: Duration = Duration::from_secs(11 * 60);
 /// A report leaves a silent member this soon, so that the next reaches another before `serfHealth` expires.
@@ -45,17 +49,35 @@ impl<R: Runtime> AgentNode<R> {
     pub async fn forward(&self, request: HttpRequest) -> HttpResponse {
         let mut request = HttpRequest { as_caller: false, agent: Some((self.node)()), ..request };
         let is_index = |parameter: &&str| parameter.starts_with("index=");
+        let allows_stale =
+            request.method == "GET" && request.query.split('&').any(|each| each.split('=').next() == Some("stale"));
         if request.method == "GET" && request.query.split('&').any(|parameter| is_index(&parameter)) {
             match self.block(&request).await {
                 Ok(Some(response)) => return response,
-                Err(error) => return explain(error),
+                Err(error) if !allows_stale => return explain(error),
                 // Another member would begin the wait afresh. A blocking query may end early, so it answers at once.
-                Ok(None) => {
-                    request.query = Vec::from_iter(request.query.split('&').filter(|each| !is_index(each))).join("&")
-                }
+                _ => request.query = Vec::from_iter(request.query.split('&').filter(|each| !is_index(each))).join("&"),
             }
         }
-        self.client.call_consul(&request, REQUEST_TIMEOUT).await.unwrap_or_else(explain)
+        let usual = pin!(self.client.call_consul(&request, REQUEST_TIMEOUT));
+        if !allows_stale {
+            return usual.await.unwrap_or_else(explain);
+        }
+        match select(usual, pin!(self.ask_all_members_later(&request))).await {
+            Either::Left((outcome, _)) => outcome.unwrap_or_else(explain),
+            Either::Right((Some(response), _)) => response,
+            Either::Right((None, usual)) => usual.await.unwrap_or_else(explain),
+        }
+    }
+
+    /// Returns the first answer, or `None` if every member fails.
+    async fn ask_all_members_later(&self, request: &HttpRequest) -> Option<HttpResponse> {
+        R::sleep(STALE_READ_PATIENCE).await;
+        let (servers, request) = (self.client.servers(), &Bytes::from(request.encode_to_vec()));
+        let asked = servers.iter().map(|server| {
+            Box::pin(async move { send(self.client.route_at_once(server).await?, request.clone()).await })
+        });
+        select_ok(asked).await.ok().map(|(response, _)| response)
     }
 
     /// Makes a blocking query of one member. Returns `None` if that fails.
@@ -100,6 +122,9 @@ fn explain(error: Error) -> HttpResponse {
         Error::OutcomeUnknown(_) => format!("quorate: request timed out, and {error}"),
         Error::Refused { code, .. } if code == Code::PermissionDenied as i32 => {
             "quorate: the agent's own user may not write its host's key under /quorate/hosts/".to_owned()
+        }
+        Error::Refused { message, .. } if message == ApiError::UserEmpty.to_string() => {
+            "quorate: auth is on, and the agent has no login; start it with --user".to_owned()
         }
         Error::Refused { .. } => format!("quorate: the cluster refused the agent's call: {error}"),
         _ => format!("quorate: the agent {error}"),
