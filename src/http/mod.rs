@@ -151,6 +151,11 @@ async fn route(node: Node<Tokio>, settings: &Settings, listener_kind: ListenerKi
         let covering = settings.embedder_routes.iter().filter(|route| route.covers(&path));
         return match covering.max_by_key(|route| route.path.len()) {
             Some(route) if !listener_kind.metrics_only => route.serve(&node, request).await,
+            // Consul's clients would take a 404 for a store with no keys.
+            _ if path.starts_with("/v1/") => reply::text(
+                StatusCode::NOT_IMPLEMENTED,
+                "quorate: Consul's API is not on this port; see --listen-consul-urls\n",
+            ),
             _ => not_found(),
         };
     };

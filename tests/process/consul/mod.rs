@@ -2,6 +2,7 @@
 
 mod agents;
 mod import;
+mod mistakes;
 mod node_loop;
 mod port;
 mod probes;

@@ -31,6 +31,7 @@ impl<R: Runtime> ConsulService<R> {
         let ((mut others, links), own) = (known.await?, self.datacenters.description().datacenters);
         let linked =
             Vec::from_iter(links.into_iter().flat_map(|link| link.datacenters).filter(|name| !own.contains(name)));
+        let has_member = place.is_local() || own.iter().any(|name| name == place.datacenter());
         others.extend(own);
         others.retain(|name| !linked.contains(name));
         let others = others.into_iter().chain(linked.clone()).filter(|name| name != place.own_datacenter());
@@ -44,6 +45,9 @@ impl<R: Runtime> ConsulService<R> {
         } else if place.is_linked && !(is_for_catalog && request.method == "GET") {
             let text = format!("{name} is a linked datacenter: only its catalog and health can be read from here");
             return Err(Refusal::failed(text));
+        } else if !is_for_catalog && !has_member {
+            // A name that is merely left in the catalog must not lead a write for another cluster to this one's keys.
+            return Err(Refusal::failed(NO_PATH));
         }
         Ok(place)
     }

@@ -178,7 +178,16 @@ impl<R: Runtime> Dns<R> {
         let request = RangeRequest { key, range_end, serializable: true, ..RangeRequest::default() };
         let kvs = self.kv.range_as(&Requester::member(), request).await?.kvs;
         let is_quick = kvs.len() <= INLINE_RECORDS_MAX;
-        let read_all = move || Ok::<_, ApiError>(kvs.iter().filter_map(|kv| dns.read(kv)).collect());
+        // A host's maintenance through Consul's API does not change the records that its agent writes.
+        let catalog = self.member.read(|store| Ok(store.consul().view().catalog().clone())).await?;
+        let read_all = move || {
+            let with_health = |kv: &KeyValue| {
+                let mut instance = dns.read(kv)?;
+                instance.healthy &= !catalog.is_failing(&kv.key);
+                Some(instance)
+            };
+            Ok::<_, ApiError>(kvs.iter().filter_map(with_health).collect())
+        };
         if is_quick { read_all() } else { self.member.run_bulk_read(read_all).await }
     }
 

@@ -104,6 +104,12 @@ impl Catalog {
         std::iter::successors(first_from(""), move |last| first_from(&format!("{last}\0")))
     }
 
+    /// Whether the instance that this key of the registry stands for has a critical check, its node's included.
+    pub fn is_failing(&self, record_key: &[u8]) -> bool {
+        let found = str::from_utf8(record_key).ok().and_then(|key| self.with_record_key(key));
+        found.is_some_and(|(entry, service)| entry.status_of(&service.id) == Status::Critical)
+    }
+
     pub(super) fn named(&self, name: &NodeName) -> Option<&NodeEntry> {
         self.nodes.get(name)
     }

@@ -92,7 +92,8 @@ impl View {
 
     /// Whether the node has reported within [`NODE_TTL`].
     pub fn is_alive(&self, node: &Node) -> bool {
-        let entry = self.catalog.node(&node.datacenter, &node.name).filter(|entry| entry.node().reports());
+        let is_same = |known: &Node| known.reports() && (known.name == node.name || known.origin() == Origin::Member);
+        let entry = self.catalog.node(&node.datacenter, &node.name).filter(|entry| is_same(entry.node()));
         entry.and_then(|entry| entry.check(NODE_CHECK)).is_some_and(|check| check.status() == Status::Passing)
     }
 
@@ -189,6 +190,17 @@ impl Consul {
     pub(super) fn take_report(&mut self, report: &NodeReport) -> Result<(), Refusal> {
         let node = check_node(report.node.as_ref().filter(|node| node.reports()))?;
         let name = NodeName::of(node);
+        if let Some(old) = self.view.catalog.named(&name).map(NodeEntry::node)
+            && old.origin == node.origin
+            && old.name != node.name
+            && self.view.is_alive(old)
+        {
+            let (old, new) = (&old.name, &node.name);
+            return Err(Refusal::failed(format!(
+                "the node {new:?} needs another --name: names match in any case, and {old:?} is alive"
+            )));
+        }
+        self.remove_former_nodes(node);
         // A member and an agent of one machine may share a name. The member's record then stands for both.
         let is_a_members = self.view.catalog.named(&name).is_some_and(|old| old.node().origin() == Origin::Member);
         if node.origin() == Origin::Member || !is_a_members {
@@ -214,6 +226,30 @@ impl Consul {
         self.put_check_and_start_ttl(&name, check);
         report.results.iter().for_each(|result| self.take_probe_result(&name, result));
         Ok(())
+    }
+
+    /// Removes what `node` has left behind in another datacenter, unless that has services, checks or sessions of
+    /// clients. Otherwise one start with the wrong `--datacenter` would make that datacenter exist for days.
+    fn remove_former_nodes(&mut self, node: &Node) {
+        if node.id.is_empty() {
+            return;
+        }
+        let (catalog, dependents) = (&self.view.catalog, &self.view.dependents);
+        let is_unused = |name: &NodeName, entry: &NodeEntry| {
+            entry.services().all(|service| service.id == MEMBERS_SERVICE)
+                && entry.checks().all(|check| check.id == NODE_CHECK)
+                && dependents.get_next(&(name.clone(), String::new(), String::new())).is_none_or(|(of, ..)| of != name)
+        };
+        let others = catalog
+            .datacenters()
+            .filter(|other| *other != node.datacenter)
+            .map(|other| NodeName::new(other, &node.name));
+        let former = others.filter(|name| {
+            catalog
+                .named(name)
+                .is_some_and(|entry| entry.node().id == node.id && entry.node().reports() && is_unused(name, entry))
+        });
+        Vec::from_iter(former).iter().for_each(|name| self.remove_node(name));
     }
 
     pub(super) fn put_node(&mut self, mut node: Node) {

@@ -17,7 +17,7 @@ pub const NODES_PREFIX: &str = "/quorate/consul/nodes/";
 /// The rights of one request.
 #[derive(Clone)]
 pub struct Rights {
-    /// Empty while auth is off.
+    /// While auth is off, it is empty unless the request has a known token.
     pub(super) user: String,
     keys: KeyRights,
 }
@@ -70,7 +70,13 @@ impl View {
     /// The rights of the token with this digest, or those of `caller` if the digest is empty.
     pub fn rights(&self, auth: &Auth, token_digest: &[u8], caller: &Identity) -> Result<Rights, Refusal> {
         let identity = match self.tokens.get(token_digest) {
-            _ if !auth.is_enabled() => return Ok(Rights { user: String::new(), keys: KeyRights::ALL }),
+            // A session that is created with a token then still belongs to its user once auth is on.
+            token if !auth.is_enabled() => {
+                return Ok(Rights {
+                    user: token.map(|token| token.user.clone()).unwrap_or_default(),
+                    keys: KeyRights::ALL,
+                });
+            }
             _ if token_digest.is_empty() => caller.clone(),
             // Like a certificate, a token outlasts changes of its user's password.
             Some(token) => Identity::by_certificate(token.user.clone()),

@@ -154,6 +154,28 @@ fn the_catalog_has_the_registrys_instances_from_before_and_after_its_first_comma
     assert_eq!((shown(store), store.consul.size_bytes()), (Vec::new(), 0));
 }
 
+/// Regression: one start with the wrong datacenter left that datacenter in the catalog, and `H1` took over `h1`.
+#[test]
+fn a_node_leaves_no_empty_record_in_its_former_datacenter_and_cannot_take_a_live_name() {
+    let store = &mut Store::default();
+    let report_in = |store: &mut Store, datacenter: &str, name: &str| {
+        let node = Node {
+            datacenter: datacenter.to_owned(),
+            id: name.to_owned(),
+            origin: Origin::Member.into(),
+            ..node(name)
+        };
+        run_as(store, "", Kind::Report(NodeReport { node: Some(node), ..NodeReport::default() }))?;
+        Ok::<_, Refusal>(Vec::from_iter(store.consul.view.catalog.datacenters()).join(" "))
+    };
+    report_in(store, "dc1", "n").unwrap();
+    run(store, Kind::CreateSession(session("a", "n", &[])));
+    assert_eq!(report_in(store, "west", "n").unwrap(), "dc1 west");
+    assert_eq!(report_in(store, "dc1", "n").unwrap(), "dc1");
+    assert!(report_in(store, "dc1", "N").unwrap_err().text.contains("another --name"));
+    assert!(store.consul.view.session("a").is_some());
+}
+
 #[test]
 fn a_token_has_its_users_rights_and_ends_with_that_user() {
     let store = &mut Store::default();
@@ -167,7 +189,7 @@ fn a_token_has_its_users_rights_and_ends_with_that_user() {
         key_permission: vec![grant("/quorate/consul/kv/app/"), grant("/quorate/registry/app/")],
     };
     let user = |name: &'static str| User { name: name.into(), roles: vec!["app".to_owned()], ..User::default() };
-    store.import_auth(true, 1, vec![user("ann"), user("bob")], vec![role]);
+    store.import_auth(false, 1, vec![user("ann"), user("bob")], vec![role.clone()]);
     for name in ["ann", "bob"] {
         let token = Token {
             id: name.to_owned(),
@@ -179,6 +201,8 @@ fn a_token_has_its_users_rights_and_ends_with_that_user() {
     }
     run(store, register("n", "db", "db"));
     run_as(store, "bob", Kind::CreateSession(session("bobs", "n", &[]))).unwrap();
+    // The session stays bob's, though auth was off when he created it.
+    store.import_auth(true, 1, vec![user("ann"), user("bob")], vec![role]);
     let deregister = |id: &str| {
         Kind::Deregister(Deregister {
             datacenter: "dc1".to_owned(),

@@ -195,9 +195,12 @@ pub fn check_addition(view: &View, own: &[String], link: &Link) -> Result<(), St
             && view.range(&one_key(record.key.clone()))?.kvs.iter().any(|kv| kv.lease() != link.lease())
         {
             let key = record.key.escape_ascii();
-            return Err(
-                refusal(format!("both clusters have a datacenter named {name}: the record {key} is in it")).into()
-            );
+            let remedy =
+                format!("stop what registers it, or remove its node with PUT /v1/catalog/deregister?dc={name}");
+            return Err(refusal(format!(
+                "both clusters have a datacenter named {name}: the record {key} is in it; {remedy}"
+            ))
+            .into());
         }
     }
     Ok(())

@@ -29,7 +29,7 @@ pub fn end_of(prefix: &str) -> Vec<u8> {
 /// The rights of one request.
 pub struct Grants<'a> {
     access: Access<'a>,
-    /// Empty while auth is off.
+    /// While auth is off, it is empty unless there is a known token.
     pub user: String,
 }
 
@@ -37,7 +37,9 @@ impl<'a> Grants<'a> {
     /// The rights of the token with this digest, or of `caller` if it is empty. `None` stands for no login.
     pub fn of(rights: &'a Rights, section: &Section, digest: &[u8], caller: &Identity) -> Option<Self> {
         let identity = match digest {
-            _ if !rights.enabled => Identity::default(),
+            _ if !rights.enabled => {
+                section.tokens.get(digest).map(|token| certificate_of(&token.user)).unwrap_or_default()
+            }
             [] => caller.clone(),
             _ => certificate_of(&section.tokens.get(digest)?.user),
         };
