@@ -187,7 +187,9 @@ impl Generator {
             2 | 3 => format!("agent/checks?{}", self.filter(CHECK)),
             4 => format!("agent/service/{}", self.service_id()),
             5 | 6 => format!("agent/health/service/id/{}{format}", self.service_id()),
-            _ => format!("agent/health/service/name/{}{format}", self.pick(&NAMES)),
+            // If one instance is critical and another in maintenance, Consul's text names either.
+            _ if format.is_empty() => format!("agent/health/service/name/{}", self.pick(&NAMES)),
+            _ => format!("agent/health/service/name/{}{format}", self.pick(&NAMES[1..])),
         })
     }
 }

@@ -32,7 +32,7 @@ impl Generator {
     }
 
     fn external_check(&mut self, service_id: Option<&'static str>) -> Value {
-        let service_id = service_id.or_else(|| self.sometimes(4, &[Some("web")]));
+        let service_id = service_id.or_else(|| self.mistake(4, &[Some("web")]));
         let definitions = [
             json!({"HTTP": "http://host.test/", "Interval": "90s", "Timeout": "1500ms", "Header": {"a": ["b"]}}),
             json!({"TCP": "host.test:1", "Interval": "250ms", "DeregisterCriticalServiceAfter": "2h"}),
