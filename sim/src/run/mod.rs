@@ -171,7 +171,7 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
     journal.violations.extend(status::check::judge(&journal.status_reports, &applied_changes, &replay).err());
     let violation = |checker, at, message| Violation { checker, message, at, operations: Vec::new() };
     let wrong_lookup = journal.dns.iter().find_map(|lookup| {
-        dns::judge(lookup, &applied_changes, bounds.drift)
+        dns::judge(lookup, &applied_changes, &replay, bounds.drift)
             .err()
             .map(|problem| violation(dns::CHECKER, lookup.ended, problem))
     });

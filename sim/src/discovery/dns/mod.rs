@@ -3,6 +3,7 @@
 pub mod lookup;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
@@ -10,16 +11,18 @@ use hickory_proto::rr::{Name, RData, RecordType};
 use quorate_remote::OwnedTask;
 use quorate_rt::task::within;
 use quorate_state::discovery::dns::Protocol::{Tcp, Udp};
+use quorate_state::proto::consul::Status;
 use tokio::sync::oneshot;
 
 use self::lookup::{HERE, Lookup, STALE_MAX, TAGS};
 use crate::check::applied_changes::AppliedChanges;
+use crate::check::model::{Replay, State};
+use crate::cluster;
 use crate::cluster::direct_calls::rest;
 use crate::env::Host;
 use crate::env::runtime::{Sim, dice, elapsed};
 use crate::journal::{self, Path};
 use crate::probes::should_serve;
-use crate::{Revision, cluster};
 
 pub const CHECKER: &str = "true DNS";
 
@@ -101,12 +104,17 @@ fn addresses_in(query: &Message, answer: &Message) -> Result<BTreeSet<String>, &
 }
 
 /// Checks that an answer lists exactly the healthy instances of some moment, no longer ago than the member may be stale.
+/// An instance is also left out while Consul's catalog has a critical check for it.
 /// `drift` is by how much its clock may be slow.
-pub fn judge(lookup: &Lookup, applied_changes: &AppliedChanges, drift: f64) -> Result<(), String> {
+pub fn judge(lookup: &Lookup, applied_changes: &AppliedChanges, replay: &Replay, drift: f64) -> Result<(), String> {
     let since = lookup.began.saturating_sub(STALE_MAX.div_f64(1.0 - drift));
     let prefix = format!("/quorate/registry/{}/{}", lookup.service, lookup.datacenter);
-    let listed_at = |revision| -> BTreeSet<String> {
-        let records = applied_changes.range(&format!("{prefix}/").into(), format!("{prefix}0").as_bytes(), revision);
+    let listed_at = |state: &State| -> BTreeSet<String> {
+        let mut records =
+            applied_changes.range(&format!("{prefix}/").into(), format!("{prefix}0").as_bytes(), state.revision);
+        for (entry, service) in state.consul.services() {
+            records.retain(|kv| kv.key != service.registry_key || entry.status_of(&service.id) != Status::Critical);
+        }
         let part = |record: serde_json::Value| {
             let has_tag = lookup.tag.is_none_or(|tag| record["tags"][0] == tag);
             let address = record["address"].as_str().filter(|_| record["healthy"] == true && has_tag)?;
@@ -114,13 +122,9 @@ pub fn judge(lookup: &Lookup, applied_changes: &AppliedChanges, drift: f64) -> R
         };
         records.iter().filter_map(|kv| part(serde_json::from_slice(&kv.value).ok()?)).collect()
     };
-    let mut first: Revision = 1;
-    let mut changes = applied_changes.changes().take_while(|(_, change)| change.known_at <= lookup.ended);
-    let is_true = changes.any(|(revision, change)| {
-        first = if change.known_at < since { revision } else { first };
-        change.known_at >= since
-            && change.kvs.iter().any(|kv| kv.key.starts_with(prefix.as_bytes()))
-            && listed_at(revision) == lookup.found
-    });
-    if is_true || listed_at(first) == lookup.found { Ok(()) } else { Err(format!("the registry never had {lookup:?}")) }
+    let are_alike =
+        |one: &State, other: &State| one.revision == other.revision && Arc::ptr_eq(&one.consul, &other.consul);
+    let mut states = replay.states_during(since, lookup.ended).chunk_by(are_alike).rev();
+    let is_true = states.any(|alike| listed_at(&alike[0]) == lookup.found);
+    if is_true { Ok(()) } else { Err(format!("the registry never had {lookup:?}")) }
 }
