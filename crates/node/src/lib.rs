@@ -240,7 +240,7 @@ impl<R: Runtime> Api<R> {
                 response_bytes_max: config.txn_read_bytes_max,
             },
             dns: config.dns.clone().map(|dns| {
-                Dns::start(member.clone(), kv.clone(), overview.clone(), datacenters.clone(), dns, config.serves_consul)
+                Dns::start(member.clone(), overview.clone(), datacenters.clone(), dns, config.serves_consul)
             }),
             health: Health { member: member.clone() },
             locks: LockService {

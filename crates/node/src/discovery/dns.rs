@@ -26,8 +26,7 @@ use tracing::warn;
 use super::DnsConfig;
 use crate::cluster::overview::Overview;
 use crate::datacenters::Datacenters;
-use crate::keys::KvService;
-use crate::member::{self, Requester};
+use crate::member;
 
 /// How long a query waits for a quorum. After that, a stale answer is better than a late one.
 const QUORUM_TIMEOUT: Duration = Duration::from_millis(500);
@@ -42,7 +41,6 @@ const WARNINGS_MAX: usize = 4096;
 #[derive(Clone)]
 pub struct Dns<R: Runtime> {
     member: Arc<member::Member<R>>,
-    kv: KvService<R>,
     overview: Overview<R>,
     datacenters: Datacenters<R>,
     shared: Arc<Shared>,
@@ -62,7 +60,6 @@ struct Shared {
 impl<R: Runtime> Dns<R> {
     pub(crate) fn start(
         member: Arc<member::Member<R>>,
-        kv: KvService<R>,
         overview: Overview<R>,
         datacenters: Datacenters<R>,
         config: DnsConfig,
@@ -71,7 +68,7 @@ impl<R: Runtime> Dns<R> {
         let (confirmed, other_servers, warned) = Default::default();
         let consul_domain = serves_consul.then(Domain::consul);
         let shared = Arc::new(Shared { config, consul_domain, confirmed, other_servers, warned });
-        let dns = Self { member, kv, overview, datacenters, shared };
+        let dns = Self { member, overview, datacenters, shared };
         dns.member.engine().halt().spawn::<R>(dns.clone().keep_confirming());
         dns
     }
@@ -175,20 +172,20 @@ impl<R: Runtime> Dns<R> {
 
     async fn registered(&self, service: &str) -> Result<Vec<Instance>, ApiError> {
         let ((key, range_end), dns) = (registry::keys_of(service), self.clone());
-        let request = RangeRequest { key, range_end, serializable: true, ..RangeRequest::default() };
-        let kvs = self.kv.range_as(&Requester::member(), request).await?.kvs;
-        let is_quick = kvs.len() <= INLINE_RECORDS_MAX;
-        // A host's maintenance through Consul's API does not change the records that its agent writes.
-        let catalog = self.member.read(|store| Ok(store.consul().view().catalog().clone())).await?;
+        let request = RangeRequest { key, range_end, ..RangeRequest::default() };
+        let frozen = self.member.read_data(|store| Ok((store.view().clone(), store.consul().view().catalog().clone())));
+        let (view, catalog) = frozen.await?;
+        let is_quick = view.keys_visited(&request) <= INLINE_RECORDS_MAX;
         let read_all = move || {
             let with_health = |kv: &KeyValue| {
                 let mut instance = dns.read(kv)?;
+                // A host's maintenance through Consul's API does not change the records that its agent writes.
                 instance.healthy &= !catalog.is_failing(&kv.key);
                 Some(instance)
             };
-            Ok::<_, ApiError>(kvs.iter().filter_map(with_health).collect())
+            view.range(&request).map(|range| range.kvs.iter().filter_map(with_health).collect())
         };
-        if is_quick { read_all() } else { self.member.run_bulk_read(read_all).await }
+        if is_quick { self.member.verdict(read_all()) } else { self.member.run_bulk_read(read_all).await }
     }
 
     fn read(&self, kv: &KeyValue) -> Option<Instance> {
