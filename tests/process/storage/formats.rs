@@ -24,6 +24,7 @@ use quorate_state::zookeeper::acl::Acl;
 use quorate_state::zookeeper::wire::{Hello, Read, Reply, Request, flags};
 use tempfile::TempDir;
 
+use super::consul_fixture;
 use crate::support::cluster::{Cluster, Member};
 use crate::support::connection::Connection;
 use crate::support::files;
@@ -106,6 +107,7 @@ async fn write_the_fixtures_of_this_format() {
     let member = &mut cluster[0];
     let root = enable_auth(&member.connect().await).await;
     let mut tickets = fill(member, &root, LAYERS[0], 1).await;
+    let mut tokens = consul_fixture::fill(&root, LAYERS[0]).await + "\n";
     let alarm =
         |action: AlarmAction| AlarmRequest { action: action.into(), member_id: 7, alarm: AlarmType::Nospace.into() };
     root.call(ALARM, alarm(AlarmAction::Activate)).await.unwrap();
@@ -122,11 +124,13 @@ async fn write_the_fixtures_of_this_format() {
     let root = log_in(&member.connect().await, "root").await;
     root.call(ALARM, alarm(AlarmAction::Deactivate)).await.unwrap();
     tickets += &fill(member, &root, LAYERS[1], 2).await;
+    tokens += &consul_fixture::fill(&root, LAYERS[1]).await;
     root.call(ALARM, alarm(AlarmAction::Activate)).await.unwrap();
     fs::copy(member.save(&["--user=root:root-sesame"]).await, folder.join("backup.db")).unwrap();
     member.stop().await;
     files::copy(&member.data_dir, &folder.join("data"));
     fs::write(folder.join("sessions.txt"), tickets).unwrap();
+    fs::write(folder.join("tokens.txt"), tokens + "\n").unwrap();
     fs::write(
         folder.join("inspect.json"),
         output_of(quorate().args(["inspect", "--json"]).arg(&member.data_dir)).await,
@@ -181,6 +185,11 @@ async fn assert_whole(member: &mut Member, folder: &Path) -> Connection {
             [Some(Lifetime::Container(true)), None, Some(Lifetime::Owner(session)), Some(Lifetime::TtlMs(1 << 30))];
         assert_eq!(Vec::from_iter(tree.below.iter().map(|znode| znode.lifetime)), lives);
         assert_eq!((tree.below[0].data.clone(), tree.znode.unwrap().creations), (None, 45));
+    }
+    if folder != fixture(1) {
+        for (layer, token) in LAYERS.into_iter().zip(fs::read_to_string(folder.join("tokens.txt")).unwrap().lines()) {
+            consul_fixture::assert_whole(&root, layer, token).await;
+        }
     }
     root
 }
