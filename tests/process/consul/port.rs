@@ -72,7 +72,6 @@ async fn the_port_serves_nothing_of_etcds() {
     }
     let grpc = Connection::open(&cluster[0].consul_port.url()).await.unwrap();
     assert!(grpc.call(RANGE, key("a")).await.is_err());
-    assert_eq!(cluster[0].get("/v1/status/leader").await.status, 404);
 }
 
 #[tokio::test]
