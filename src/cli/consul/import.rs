@@ -52,7 +52,8 @@ impl Import {
             allows_filtered: self.allow_filtered,
             progress: &progress,
         };
-        let Imported { datacenter, keys, nodes, services, checks, left_out, changed } = importer.run().await?;
+        let Imported { datacenter, keys, nodes, services, checks, deleted_keys, left_out, changed } =
+            importer.run().await?;
         drop(meter);
         let LeftOut { sessions, locks, session_keys, agents, proxies } = left_out;
         let notes = [
@@ -66,6 +67,9 @@ impl Import {
             .iter()
             .filter(|(count, _)| *count > 0)
             .for_each(|(count, what)| eprintln!("note: left out {count} {what}"));
+        if deleted_keys > 0 {
+            eprintln!("note: deleted {deleted_keys} keys that the source lacks");
+        }
         if let Some(what) = &changed {
             eprintln!("warning: the copy is stale, since {what} has changed in the source, or cannot be read there");
         }
@@ -79,7 +83,7 @@ impl Import {
             });
             json!({
                 "datacenter": datacenter, "keys": keys, "nodes": nodes, "services": services, "checks": checks,
-                "left_out": left_out, "changed": changed,
+                "deleted_keys": deleted_keys, "left_out": left_out, "changed": changed,
             })
         };
         Ok(output.print(json, [line])?)

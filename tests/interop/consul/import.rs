@@ -60,7 +60,7 @@ async fn keys_and_external_entries_move_in_and_nothing_is_replaced_unasked() {
 
     let summary: Value = output_of(&mut import(&terminal, &real, "--json")).await.parse().unwrap();
     let left_out = json!({ "sessions": 2, "locks": 1, "session_keys": 1, "agents": 1, "proxies": 0 });
-    let expected = json!({ "datacenter": "dc1", "keys": 303, "nodes": 1, "services": 1, "checks": 2, "left_out": left_out, "changed": null });
+    let expected = json!({ "datacenter": "dc1", "keys": 303, "nodes": 1, "services": 1, "checks": 2, "deleted_keys": 0, "left_out": left_out, "changed": null });
     assert_eq!(summary, expected);
     let service = [
         "ID",

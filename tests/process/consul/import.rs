@@ -10,6 +10,7 @@ use quorate_state::proto::consul::{HttpRequest, HttpResponse};
 
 use crate::assert_mentions;
 use crate::support::cluster::{Cluster, Member};
+use crate::support::services::Terminal;
 
 /// A member on which another client makes a request, just after the import has listed the keys for the `nth` time.
 struct Disturbed<'a> {
@@ -57,6 +58,17 @@ async fn a_change_on_either_side_during_an_import_is_no_success() {
     }
     // A key that goes between its listing and its read is in neither the copy nor the source.
     let imported = import([1, 0], "DELETE /v1/kv/a", false).await.unwrap();
-    assert_eq!((imported.keys, imported.changed), (1, None));
+    assert_eq!((imported.keys, imported.deleted_keys, imported.changed), (1, 1, None));
     assert_eq!(target[0].consul().read("/v1/kv/?keys").await, serde_json::json!(["b"]));
+}
+
+/// Regression: the cluster's own port passed for the source, and the import said that it had copied and verified all.
+#[tokio::test]
+async fn the_cluster_itself_is_no_source_and_an_unknown_datacenter_is_named() {
+    let (cluster, other) = tokio::join!(Cluster::start_with_consul(1, &[]), Cluster::start_with_consul(1, &[]));
+    let terminal = Terminal::at(&[&cluster[0]]);
+    let refusal = terminal.refusal(&format!("consul import {}", cluster[0].consul_port.url())).await;
+    assert_mentions(&refusal, &["this cluster's own port"]);
+    let refusal = terminal.refusal(&format!("consul import {} --datacenter dc11", other[0].consul_port.url())).await;
+    assert_mentions(&refusal, &["no datacenter dc11; it has dc1"]);
 }

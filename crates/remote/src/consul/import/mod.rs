@@ -6,6 +6,8 @@ mod server;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde_json::Value;
+
 use self::catalog::{Catalog, Entry, Part};
 use self::keys::{Keys, text};
 pub use self::server::Server;
@@ -21,6 +23,8 @@ pub struct Imported {
     pub nodes: usize,
     pub services: usize,
     pub checks: usize,
+    /// How many of the cluster's keys were deleted, since the source lacks them.
+    pub deleted_keys: usize,
     pub left_out: LeftOut,
     /// With `allows_stale`: something that changed in the source during the import.
     pub changed: Option<String>,
@@ -81,12 +85,38 @@ impl Contents {
     }
 }
 
+/// Refuses a source that is a node of the cluster itself, whose every copy would be verified.
+async fn check_sides_differ<S: Server, T: Server>(
+    source: &Side<'_, S>,
+    target: &Side<'_, T>,
+    datacenters: &[Value],
+) -> Result<(), Error> {
+    // Only Consul refuses this to a token that may read keys.
+    let (_, agent) = source.request("GET", "/v1/agent/self", None, &[403]).await?;
+    let config = &agent["Config"];
+    if datacenters.contains(&config["Datacenter"]) && !text(&config["NodeID"]).is_empty() {
+        let nodes = target.list(&format!("/v1/catalog/nodes?dc={}", text(&config["Datacenter"]))).await?;
+        if nodes.iter().any(|node| node["ID"] == config["NodeID"]) {
+            return Err(Error::Invalid(
+                "the source is this cluster's own port for Consul's API; give Consul's address".to_owned(),
+            ));
+        }
+    }
+    Ok(())
+}
+
 impl<S: Server, T: Server> Importer<'_, S, T> {
     pub async fn run(&self) -> Result<Imported, Error> {
         let (query, allows_filtered) = ("consistent".to_owned(), self.allows_filtered);
         let source = Side { server: self.source, name: "the source", query, allows_filtered };
         let mut target = Side { server: self.target, name: "the cluster", query: String::new(), allows_filtered: true };
+        let datacenters = target.list("/v1/catalog/datacenters").await?;
+        check_sides_differ(&source, &target, &datacenters).await?;
         let datacenter = match &self.datacenter {
+            Some(given) if !datacenters.iter().any(|known| known == given) => {
+                let known = Vec::from_iter(datacenters.iter().map(text)).join(", ");
+                return Err(Error::Invalid(format!("the cluster has no datacenter {given}; it has {known}")));
+            }
             Some(given) => given.clone(),
             None => text(&target.get("/v1/agent/self").await?["Config"]["Datacenter"]),
         };
@@ -97,6 +127,7 @@ impl<S: Server, T: Server> Importer<'_, S, T> {
         let (present, other_keys) = self.read_target(&target, &wanted, Stage::Reading).await?;
         self.check_replaces_nothing(&wanted, &present, &other_keys)?;
         self.write(&target, &wanted, &present, &other_keys).await?;
+        let deleted_keys = other_keys.len();
 
         let (present, other_keys) = self.read_target(&target, &wanted, Stage::Verifying).await?;
         if let Some(what) = wanted.first_not_in(&present).or_else(|| other_keys.first().map(describe_key)) {
@@ -120,6 +151,7 @@ impl<S: Server, T: Server> Importer<'_, S, T> {
             nodes: count(|part| matches!(part, Part::Node)),
             services: count(|part| matches!(part, Part::Service(_))),
             checks: count(|part| matches!(part, Part::Check(_))),
+            deleted_keys,
             left_out,
             changed,
         })
@@ -128,6 +160,10 @@ impl<S: Server, T: Server> Importer<'_, S, T> {
     async fn read_source(&self, source: &Side<'_, S>, stage: Stage) -> Result<(Contents, LeftOut), Error> {
         let names = source.key_names().await?;
         let mut keys = source.read_keys(&names, |done| (self.progress)(stage, done, names.len())).await?;
+        // Consul lists such a key with a replacement character, and so under a name that it does not have.
+        if let Some(key) = keys.missing.iter().find(|key| key.contains(char::REPLACEMENT_CHARACTER)) {
+            return Err(Error::Invalid(format!("the source's key {key:?} is not UTF-8; rename or delete it there")));
+        }
         let (sessions, catalog) = (source.list("/v1/session/list").await?, source.read_catalog(|_| true).await?);
         // Nothing would ever delete the copy of such a key.
         let deleting = sessions.iter().filter(|session| session["Behavior"] == "delete");
@@ -177,7 +213,8 @@ impl<S: Server, T: Server> Importer<'_, S, T> {
                 format!("{what} differs between the cluster and the source; give --overwrite to replace it")
             }
             (_, _, Some(key)) => format!(
-                "the cluster has a key {key:?} that the source lacks; give --merge to keep such keys, or --overwrite to delete them"
+                "the cluster has a key {key:?} that the source lacks; give --merge to keep such keys, or --overwrite to delete all {}",
+                other_keys.len()
             ),
             (None, None, None) => return Ok(()),
         };
