@@ -144,7 +144,8 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
         clock_jumps: clock_jumps(&journal),
         fault_free: FAULT_FREE_PERIOD.get(),
     };
-    let with_hosts = plan.setup.node.retention_with_hosts.filter(|_| plan.has_services).map(Retention::Time);
+    let has_own_churn = plan.has_services || plan.has_consul;
+    let with_hosts = plan.setup.node.retention_with_hosts.filter(|_| has_own_churn).map(Retention::Time);
     if let Some(Retention::Time(kept)) = plan.setup.node.retention.or(with_hosts) {
         for (revision, change) in applied_changes.changes() {
             let jumps = bounds.clock_jumps.iter().copied().filter(|&jump| jump >= change.known_at);
