@@ -22,7 +22,7 @@ use crate::cluster::direct_calls::rest;
 use crate::env::Host;
 use crate::env::runtime::{Sim, dice, elapsed};
 use crate::journal::{self, Path};
-use crate::probes::should_serve;
+use crate::probes::{RECOVERY_MAX, should_serve};
 
 pub const CHECKER: &str = "true DNS";
 
@@ -39,10 +39,26 @@ pub fn start() -> OwnedTask {
 /// Checks that every member that should serve answers, now that faults have ended.
 pub async fn every_member_answers() {
     for host in cluster::hosts().filter(|&host| should_serve(host)) {
-        if look_up(host).await.is_none() && look_up(host).await.is_none() && should_serve(host) {
+        let is_silent = async || look_up(host).await.is_none() && look_up(host).await.is_none() && should_serve(host);
+        if is_silent().await && (!await_late_repair(host).await || is_silent().await) {
             journal::violate("liveness", format!("with no fault in force, member {host} does not answer DNS queries"));
         }
     }
+}
+
+/// Damage can be found long after it was done, and is a fault in force until it is repaired. Returns whether the member
+/// is in such a repair, and has caught up within the time that any recovery may take.
+async fn await_late_repair(host: Host) -> bool {
+    let is_back = || {
+        cluster::node(host).is_some_and(|node| !node.engine().is_repairing() && node.engine().status().borrow().ready)
+    };
+    let repair = async {
+        while !is_back() {
+            rest(100).await;
+        }
+    };
+    cluster::node(host).is_some_and(|node| node.engine().is_repairing())
+        && within::<Sim, _>(RECOVERY_MAX, repair).await.is_some()
 }
 
 async fn look_up(host: Host) -> Option<()> {
