@@ -41,7 +41,9 @@ async fn a_request_has_the_rights_of_its_token_and_never_those_of_the_agent() {
         assert_eq!(consul.get(&format!("/v1/kv/app/a?raw&token={token}")).await.text, "one");
     }
 
-    let mut import = terminal.command(&format!("consul import {} --merge", port.url()));
+    let target = Cluster::start(1, &[]).await;
+    let beside_target = Terminal::at(&[&target[0]]);
+    let mut import = beside_target.command(&format!("consul import {} --merge", port.url()));
     assert_mentions(&Process::spawn(import.env("CONSUL_HTTP_TOKEN", &token)).failure().await, &["--allow-filtered"]);
 
     let listed: Value = terminal.run("consul token list --json").await.parse().unwrap();
